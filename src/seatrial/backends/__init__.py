@@ -1,0 +1,1 @@
+"""Backends: one file or folder each. Only workers import them."""

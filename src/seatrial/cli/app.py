@@ -1,0 +1,66 @@
+"""The `seatrial` command: its subcommands, and how exceptions and signals become exit statuses."""
+
+import signal
+import sys
+from types import FrameType
+from typing import Annotated
+
+import typer
+
+from seatrial import __version__
+from seatrial.cli import trials
+from seatrial.core.errors import UsageError
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+)
+
+app.command()(trials.run)
+app.command("devices")(trials.devices)
+app.command("check")(trials.check)
+app.command("bench")(trials.bench)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"seatrial {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True)
+    ] = False,
+) -> None:
+    """Qualify an ML inference backend on a device: is it right, how fast is it, and why did it die?"""
+
+
+def _interrupt(number: int, frame: FrameType | None) -> None:
+    raise KeyboardInterrupt
+
+
+def main() -> None:
+    for name in ("SIGTERM", "SIGHUP"):
+        # A signal that is already ignored, as under nohup, stays ignored.
+        if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) is not signal.SIG_IGN:
+            signal.signal(getattr(signal, name), _interrupt)
+    try:
+        app(prog_name="seatrial")
+    except UsageError as error:
+        from seatrial.core.text import printable
+
+        print(f"seatrial: {printable(str(error))}", file=sys.stderr)
+        sys.exit(2)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except Exception:
+        import traceback
+
+        traceback.print_exc()
+        print("seatrial: this is a fault in Seatrial itself. Please report it with the lines above.", file=sys.stderr)
+        sys.exit(70)

@@ -1,0 +1,50 @@
+"""The flags that several commands share, so that they read the same everywhere."""
+
+import math
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def positive(value: float | None) -> float | None:
+    if value is not None and not (math.isfinite(value) and value > 0):
+        raise typer.BadParameter("it must be a number above 0.")
+    return value
+
+
+Out = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="The run folder. Default: a new one under seatrial-runs/.")
+]
+Resume = Annotated[bool, typer.Option("--resume", help="Finish the run in --out.")]
+Json = Annotated[bool, typer.Option("--json", help="Print Records as JSON Lines, and nothing else, on standard output.")]
+
+Backends = Annotated[
+    list[str] | None,
+    typer.Option("--backend", metavar="NAME[:DEVICE]", help="A backend, or a kernel file. Repeats. Default: all found."),
+]
+Ops = Annotated[list[str] | None, typer.Option("--op", metavar="OP", help="Only this op. Repeats.")]
+Dtypes = Annotated[list[str] | None, typer.Option("--dtype", metavar="DTYPE", help="f32, f16 or bf16. Repeats.")]
+Cases = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--case", metavar="CASE", help="Such as linear:m=64,n=512,k=512. Sweep with m=1/8/64 or m=1..1024. Repeats."
+    ),
+]
+Model = Annotated[
+    str | None,
+    typer.Option(metavar="MODEL", help="Take the cases from a Hugging Face name or folder, a .gguf or a built-in shape."),
+]
+Emulate = Annotated[str | None, typer.Option(metavar="PROFILE", help="Run under a device profile's limits.")]
+Validate = Annotated[bool, typer.Option("--validate", help="Turn on the platform's validation layers.")]
+Seed = Annotated[int, typer.Option(min=0, max=2**63 - 1, metavar="N", help="With a case's id, it fixes the inputs.")]
+Timeout = Annotated[
+    float | None,
+    typer.Option(
+        metavar="SECONDS", callback=positive, help="For each call of a kernel. Default: 60, and 300 for a first call."
+    ),
+]
+Budget = Annotated[
+    float | None,
+    typer.Option(metavar="SECONDS", callback=positive, help="For the whole run. What it cuts is skipped."),
+]

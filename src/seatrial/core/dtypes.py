@@ -1,0 +1,27 @@
+"""The number types, by the names that cases use."""
+
+import ml_dtypes
+import numpy as np
+
+FLOATS = ("f32", "f16", "bf16")
+
+NUMPY: dict[str, np.dtype] = {
+    "f32": np.dtype(np.float32),
+    "f16": np.dtype(np.float16),
+    "bf16": np.dtype(ml_dtypes.bfloat16),
+    "i32": np.dtype(np.int32),
+}
+
+# Bits of the significand, the hidden one included. The unit roundoff is 2 ** -bits.
+BITS = {"f32": 24, "tf32": 11, "f16": 11, "bf16": 8}
+SMALLEST_NORMAL = {"f32": 2.0**-126, "tf32": 2.0**-126, "f16": 2.0**-14, "bf16": 2.0**-126}
+LARGEST = {name: float(ml_dtypes.finfo(NUMPY[name]).max) for name in FLOATS}
+
+
+def dtype_name(dtype: np.dtype) -> str:
+    return next((name for name, known in NUMPY.items() if known == dtype), str(dtype))
+
+
+def bits_of(array: np.ndarray) -> np.ndarray:
+    """The same memory as unsigned integers, in which NaN equals itself and copies are fast."""
+    return array.view(f"u{array.itemsize}")

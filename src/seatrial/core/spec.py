@@ -1,0 +1,53 @@
+"""What `--backend` names: `NAME[:DEVICE][,key=value...]`, or a kernel file with the same options."""
+
+import re
+from dataclasses import dataclass, field
+from importlib.metadata import EntryPoint, entry_points
+from pathlib import Path
+
+from seatrial.core.errors import UsageError, unknown_name
+
+_OPTION_START = re.compile(r",(?=[A-Za-z_][\w.]*=)")
+
+
+def registered_backends() -> dict[str, EntryPoint]:
+    """Installed backends by name, ours and others' alike. Nothing is imported."""
+    return {entry.name: entry for entry in sorted(entry_points(group="seatrial.backends"), key=lambda e: e.name)}
+
+
+@dataclass(frozen=True)
+class BackendSpec:
+    text: str
+    """As the user wrote it; this is a Record's `backend`."""
+    name: str
+    """A registered name, or the path of a kernel file."""
+    device: str | None = None
+    options: dict[str, str] = field(default_factory=dict)
+    python: str | None = None
+    """From `python=PATH`: the interpreter for this backend's workers."""
+    env: dict[str, str] = field(default_factory=dict)
+    """From `env.NAME=VALUE`: added to its workers' environment."""
+
+    @property
+    def is_file(self) -> bool:
+        return self.name.endswith(".py")
+
+    @classmethod
+    def parse(cls, text: str) -> "BackendSpec":
+        head, *pairs = _OPTION_START.split(text)
+        options = dict(pair.split("=", 1) for pair in pairs)
+        python = options.pop("python", None)
+        env = {key.removeprefix("env."): options.pop(key) for key in list(options) if key.startswith("env.")}
+        name, _, device = (head, "", "") if head.endswith(".py") else head.partition(":")
+        return cls(text, name, device or None, options, python, env)
+
+    def require_known(self) -> None:
+        """Refuses a name that is not registered, or a file that is not there."""
+        if self.is_file:
+            if not Path(self.name).is_file():
+                nearby = sorted(str(path) for path in Path(self.name).parent.glob("*.py"))[:20]
+                raise unknown_name("kernel file", self.name, nearby)
+        elif Path(self.name).is_file():
+            raise UsageError(f"a kernel file's name must end in .py, and {self.name!r} does not.")
+        elif self.name not in (names := registered_backends()):
+            raise unknown_name("backend", self.name, names)

@@ -1,0 +1,49 @@
+"""The memory behind an input: its strides, and the guard zones on each side of it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from seatrial.core.dtypes import bits_of
+
+POISON = 0xFF
+"""A byte that repeats to NaN in every float type, and to -1 in every signed integer."""
+GUARD_BYTES = 256
+
+
+def poisoned(count: int, dtype: np.dtype) -> np.ndarray:
+    """A flat array of poison that starts on a 256-byte boundary, as a device allocation does."""
+    raw = np.full(count * dtype.itemsize + 256, POISON, np.uint8)
+    start = -raw.ctypes.data % 256
+    # A memoryview stops NumPy from collapsing `base` past this array, which `Storage.of` relies on.
+    return np.frombuffer(memoryview(raw)[start : start + count * dtype.itemsize], dtype)
+
+
+@dataclass(frozen=True)
+class Storage:
+    """A backend that can keep strides uploads `flat` whole and takes the same view of it. Units are elements."""
+
+    flat: np.ndarray
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @classmethod
+    def of(cls, array: np.ndarray) -> "Storage":
+        flat = array.base
+        if not (isinstance(flat, np.ndarray) and flat.ndim == 1 and flat.dtype == array.dtype):
+            array = np.ascontiguousarray(array)
+            flat = array.reshape(-1)
+        offset = (array.ctypes.data - flat.ctypes.data) // array.itemsize
+        return cls(flat, offset, array.shape, tuple(stride // array.itemsize for stride in array.strides))
+
+    def view(self, flat: np.ndarray) -> np.ndarray:
+        """The same view of another copy of the memory."""
+        strides = tuple(stride * flat.itemsize for stride in self.strides)
+        return np.ndarray(self.shape, flat.dtype, flat, self.offset * flat.itemsize, strides)
+
+    def copy(self) -> np.ndarray:
+        """A copy of the whole memory with the same alignment."""
+        flat = poisoned(self.flat.size, self.flat.dtype)
+        bits_of(flat)[:] = bits_of(self.flat)
+        return flat

@@ -1,0 +1,53 @@
+"""Reads the small text files that users bring, and makes foreign text safe to show."""
+
+import codecs
+import re
+import tomllib
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from seatrial.core.errors import UsageError
+
+T = TypeVar("T")
+
+SMALL_FILE_BYTES = 16 << 20
+_ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]{0,512}(?:\x07|\x1b\\))")
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+
+
+def printable(text: str) -> str:
+    """Drops terminal escape sequences and spells out other control characters. Tabs and newlines stay."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], _ESCAPE.sub("", text.replace("\r\n", "\n")))
+
+
+def read_small_text(path: Path, what: str) -> str:
+    """Reads UTF-8, UTF-16 or Windows-1252, with any line ends."""
+    try:
+        with path.open("rb") as file:
+            raw = file.read(SMALL_FILE_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"cannot read the {what} {path}: {error.strerror}.") from error
+    if len(raw) > SMALL_FILE_BYTES:
+        raise UsageError(f"the {what} {path} is over the limit of {SMALL_FILE_BYTES >> 20} MiB.")
+    try:
+        text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except UnicodeDecodeError:
+        text = raw.decode("cp1252", errors="replace")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def require_format(found: object, newest: int, what: str) -> None:
+    """Refuses a file that a later release wrote, before its fields can be misread."""
+    if isinstance(found, int) and found > newest:
+        raise UsageError(f"{what} has format {found}, and this Seatrial reads up to {newest}. Upgrade Seatrial.")
+
+
+def read_versioned_toml(path: Path, shape: type[T], newest: int, what: str) -> T:
+    try:
+        table = tomllib.loads(read_small_text(path, what))
+        require_format(table.get("format"), newest, f"the {what} {path}")
+        return msgspec.convert(table, shape)
+    except (tomllib.TOMLDecodeError, msgspec.ValidationError, RecursionError) as error:
+        raise UsageError(f"the {what} {path} is not valid: {error}.") from error

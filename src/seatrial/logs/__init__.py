@@ -1,0 +1,1 @@
+"""Readers of other tools' output, and the table of causes."""

@@ -1,0 +1,1 @@
+"""Model shapes, and the op cases that a model implies."""

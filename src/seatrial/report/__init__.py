@@ -1,0 +1,1 @@
+"""Views of Records, for the terminal and the browser."""

@@ -1,0 +1,254 @@
+"""A run folder: `run.json`, `results.jsonl` and `logs/`. Whatever ends a run, the finished results open."""
+
+import os
+import platform
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from datetime import UTC, datetime
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from filelock import FileLock, Timeout
+
+from seatrial import __version__
+from seatrial.core.errors import UsageError
+from seatrial.core.record import SCHEMA, Record
+from seatrial.core.text import printable, read_small_text, require_format
+
+FORMAT = 1
+LINE_LIMIT_BYTES = 64 << 20
+_DECODER = msgspec.json.Decoder(Record)
+
+
+class RunInfo(msgspec.Struct, kw_only=True):
+    """The contents of `run.json`."""
+
+    format: int = FORMAT
+    command: list[str] = []
+    started: str = ""
+    finished: str | None = None
+    """None while the run is going, and for good if it was cut off."""
+    versions: dict[str, str] = {}
+    machine: dict[str, Any] = {}
+    commit: str | None = None
+    """The git commit of the folder that the command ran in."""
+    request: dict[str, Any] = {}
+    """What chose the work. `--resume` must ask for the same."""
+
+
+class WriteError(UsageError):
+    """The run folder can take no more, as on a full disk."""
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="milliseconds")
+
+
+def encode(record: Record) -> bytes:
+    """One line of JSON."""
+    try:
+        return msgspec.json.encode(record) + b"\n"
+    except UnicodeEncodeError:
+        return msgspec.json.encode(_without_surrogates(msgspec.to_builtins(record))) + b"\n"
+
+
+def _without_surrogates(value: Any) -> Any:
+    """File names and exception texts can hold bytes that are not UTF-8."""
+    if isinstance(value, str):
+        return value.encode(errors="backslashreplace").decode()
+    if isinstance(value, dict):
+        return {_without_surrogates(key): _without_surrogates(item) for key, item in value.items()}
+    return [_without_surrogates(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+class Run:
+    """A stored run, for reading."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path.parent if path.name in ("results.jsonl", "run.json") else path
+        self.results = self.path / "results.jsonl"
+        manifest = self.path / "run.json"
+        if not manifest.is_file():
+            problem = "holds no run.json" if self.path.is_dir() else "is not a folder"
+            raise UsageError(f"{self.path} is not a run: it {problem}.")
+        try:
+            table = msgspec.json.decode(read_small_text(manifest, "run description"), type=dict)
+            require_format(table.get("format"), FORMAT, str(manifest))
+            self.info = msgspec.convert(table, RunInfo)
+        except msgspec.DecodeError as error:
+            raise UsageError(f"{manifest} is damaged: {error}.") from error
+
+    def records(self) -> Iterator[Record]:
+        """Streams the Records. A last line that was cut off in the writing is left out."""
+        try:
+            file = self.results.open("rb")
+        except FileNotFoundError:
+            return
+        except OSError as error:
+            raise UsageError(f"cannot read {self.results}: {error.strerror}.") from error
+        with file:
+            for number, line in enumerate(iter(lambda: file.readline(LINE_LIMIT_BYTES), b""), 1):
+                if len(line) == LINE_LIMIT_BYTES:
+                    raise UsageError(f"line {number} of {self.results} is over {LINE_LIMIT_BYTES >> 20} MiB.")
+                if not line.strip():
+                    continue
+                try:
+                    record = _DECODER.decode(line.removeprefix(b"\xef\xbb\xbf"))
+                except (msgspec.DecodeError, UnicodeDecodeError) as error:
+                    if not line.endswith(b"\n"):
+                        return
+                    with suppress(msgspec.DecodeError, UnicodeDecodeError):
+                        require_format(msgspec.json.decode(line, type=dict).get("schema"), SCHEMA, str(self.results))
+                    raise UsageError(f"line {number} of {self.results} is not a Record: {error}.") from error
+                if record.schema > SCHEMA:
+                    require_format(record.schema, SCHEMA, str(self.results))
+                yield record
+
+
+class RunWriter(Run):
+    """A run in progress. It holds the folder's lock until it is closed."""
+
+    def __init__(self, out: Path | None, request: dict[str, Any], resume: bool = False) -> None:
+        if resume and out is None:
+            raise UsageError("--resume needs --out, the folder of the run to finish.")
+        try:
+            path = out or _new_folder()
+            self._made_folder = out is None or not path.exists()
+            path.mkdir(parents=True, exist_ok=True)
+            self._lock = FileLock(path / ".lock", thread_local=False)
+            self._lock.acquire(timeout=0)
+            try:
+                self._open(path, request, resume)
+            except BaseException:
+                self._lock.release()
+                raise
+        except Timeout as error:
+            raise UsageError(f"another Seatrial is still writing to {path}.") from error
+        except OSError as error:
+            raise UsageError(f"cannot write a run to {out or 'seatrial-runs'}: {error.strerror}.") from error
+
+    def _open(self, path: Path, request: dict[str, Any], resume: bool) -> None:
+        self.resumed = (path / "run.json").exists() or (path / "results.jsonl").exists()
+        if self.resumed and not resume:
+            raise UsageError(f"{path} already holds a run. Give --resume to finish it, or choose another --out.")
+        if self.resumed:
+            super().__init__(path)
+            asked = msgspec.json.decode(msgspec.json.encode(_without_surrogates(request)))
+            for key, value in asked.items():
+                if (before := self.info.request.get(key)) != value:
+                    raise UsageError(
+                        f"{path} was started with {key} {before!r}, not {value!r}. "
+                        "Resume it with the same arguments, or choose another --out."
+                    )
+            self.info.finished = None
+        else:
+            self.path, self.results, self.info = path, path / "results.jsonl", _describe_run(request)
+        self.logs = path / "logs"
+        self.logs.mkdir(exist_ok=True)
+        self.save_info()
+        self._file = self.results.open("ab", buffering=0)
+        if self.resumed:
+            self.keep(lambda record: True)
+
+    def keep(self, wanted: Callable[[Record], bool]) -> None:
+        """Rewrites the results with the wanted Records alone, in one step."""
+        self._file.close()
+        self._replace(self.results, (encode(record) for record in self.records() if wanted(record)))
+        self._file = self.results.open("ab", buffering=0)
+
+    def append(self, record: Record) -> None:
+        """Hands the Record to the operating system before it returns, so that no signal can lose it."""
+        line = rest = encode(record)
+        try:
+            while rest:
+                rest = rest[self._file.write(rest) :]
+        except OSError as error:
+            with suppress(OSError):
+                self._file.truncate(os.fstat(self._file.fileno()).st_size - (len(line) - len(rest)))
+            raise self.write_error(error) from error
+
+    def save_info(self) -> None:
+        table = _without_surrogates(msgspec.to_builtins(self.info))
+        self._replace(self.path / "run.json", iter([msgspec.json.format(msgspec.json.encode(table)), b"\n"]))
+
+    def _replace(self, path: Path, pieces: Iterator[bytes]) -> None:
+        draft = path.with_name(f".{path.name}.draft")
+        try:
+            with draft.open("wb") as file:
+                file.writelines(pieces)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        except OSError as error:
+            raise self.write_error(error) from error
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def write_error(self, error: OSError) -> WriteError:
+        return WriteError(
+            f"cannot write to {self.path}: {error.strerror}. The finished results are kept; "
+            f"make room, and run the same command with --out {self.path} --resume."
+        )
+
+    def close(self) -> None:
+        with suppress(OSError, ValueError):
+            os.fsync(self._file.fileno())
+        self._file.close()
+        self._lock.release()
+        with suppress(OSError):
+            (self.path / ".lock").unlink()
+
+    def discard_if_empty(self) -> None:
+        """Removes a closed run that recorded nothing, so that a corrected command can use the same `--out`."""
+        if self.resumed or self.results.stat().st_size:
+            return
+        with suppress(OSError):
+            self.results.unlink()
+            (self.path / "run.json").unlink()
+            for log in self.logs.glob("worker-*.log"):
+                log.unlink()
+            self.logs.rmdir()
+            if self._made_folder:
+                self.path.rmdir()
+
+
+def _new_folder() -> Path:
+    stamp = datetime.now().strftime("%Y%m%d-%H%M%S")
+    for attempt in count(1):
+        path = Path("seatrial-runs") / (stamp if attempt == 1 else f"{stamp}-{attempt}")
+        with suppress(FileExistsError):
+            path.mkdir(parents=True)
+            break
+    return path
+
+
+def _describe_run(request: dict[str, Any]) -> RunInfo:
+    import psutil
+
+    machine = {
+        "name": platform.node(),
+        "os": platform.system(),
+        "os_version": platform.mac_ver()[0] or platform.release(),
+        "architecture": platform.machine(),
+        "cores": os.cpu_count(),
+        "memory_bytes": psutil.virtual_memory().total,
+    }
+    return RunInfo(
+        command=["seatrial", *sys.argv[1:]],
+        started=now(),
+        versions={"seatrial": __version__, "python": platform.python_version()},
+        machine=machine,
+        commit=_git_commit(),
+        request=request,
+    )
+
+
+def _git_commit() -> str | None:
+    with suppress(OSError, subprocess.SubprocessError):
+        found = subprocess.run(["git", "rev-parse", "--verify", "-q", "HEAD"], capture_output=True, text=True, timeout=5)
+        return printable(found.stdout.strip()) or None
+    return None

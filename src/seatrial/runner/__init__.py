@@ -1,0 +1,1 @@
+"""The supervisor, its workers, and the jobs that pass between them."""
