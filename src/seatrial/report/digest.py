@@ -1,0 +1,95 @@
+"""Boils a stream of Records down to what a summary shows, in memory that does not grow with passing cases."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from seatrial.core.record import Record, Status
+from seatrial.core.units import plural
+from seatrial.results.folder import Run
+from seatrial.results.tally import Exit, Tally
+
+GROUP_LIMIT = 200
+CASES_A_GROUP = 12
+
+
+@dataclass
+class Group:
+    """Records that went the same way. The first stands for all."""
+
+    run: Run
+    first: Record
+    count: int = 0
+    cases: list[str] = field(default_factory=list)
+
+
+class Groups:
+    """Groups Records that share backend, op, status, cause and fault."""
+
+    def __init__(self) -> None:
+        self._groups: dict[tuple[object, ...], Group] = {}
+        self.total = 0
+        self.left_out = 0
+
+    def add(self, run: Run, record: Record) -> None:
+        self.total += 1
+        fault = str(record.details.get("fault"))
+        key = (record.backend, record.target, record.op, record.status, record.cause, fault, record.fails_run)
+        if record.op is None:
+            # With no op to tie them together, two tests or two findings are two stories.
+            key = (*key, record.kind, record.model, record.case or record.message)
+        if key not in self._groups:
+            if len(self._groups) == GROUP_LIMIT:
+                self.left_out += 1
+                return
+            self._groups[key] = Group(run, record)
+        group = self._groups[key]
+        group.count += 1
+        if record.case and len(group.cases) < CASES_A_GROUP:
+            group.cases.append(record.case)
+
+    def __iter__(self) -> Iterator[Group]:
+        return iter(self._groups.values())
+
+    def __len__(self) -> int:
+        return len(self._groups)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    tone: str
+    """`good`, `bad` or `unsure`."""
+    headline: str
+
+
+class Digest:
+    def __init__(self, runs: Sequence[Run]) -> None:
+        self.runs = runs
+        self.unfinished = [run for run in runs if run.info.finished is None]
+        self.tally = Tally(devices_count=all(run.info.request.get("command") == "devices" for run in runs))
+        self.failures = Groups()
+        self.known_failures = Groups()
+        self.warnings = Groups()
+        self.not_run: Counter[tuple[Status, str | None]] = Counter()
+
+    def add(self, run: Run, record: Record) -> None:
+        self.tally.add(record)
+        if record.status.failed:
+            (self.failures if record.fails_run else self.known_failures).add(run, record)
+        elif record.status is Status.WARNING:
+            self.warnings.add(run, record)
+        elif not record.status.judged:
+            self.not_run[record.status, record.cause] += 1
+
+    @property
+    def verdict(self) -> Verdict:
+        tally = self.tally
+        if tally.failures:
+            return Verdict("bad", plural(tally.failures, "failure"))
+        if self.unfinished:
+            return Verdict("unsure", "Unfinished: no failure so far")
+        if tally.cut:
+            return Verdict("unsure", f"Cut short: {plural(tally.cut, 'result')} over the time budget")
+        if tally.exit_status is not Exit.OK:
+            return Verdict("unsure", "Nothing was judged")
+        return Verdict("good", "No new failures" if self.known_failures.total else "No failures")
