@@ -1,0 +1,34 @@
+"""Says why a worker died or a call raised, from the same table of causes that `triage` uses."""
+
+from dataclasses import dataclass
+
+from seatrial.core.record import Status
+from seatrial.core.text import printable
+from seatrial.logs.diagnosis import diagnose
+from seatrial.logs.rules import Metrics, load_rules
+
+_LAST_CHARACTERS = 1 << 20
+
+
+@dataclass(frozen=True)
+class Explanation:
+    cause: str
+    """`unknown` where the text shows what failed, such as an assertion, but not why."""
+    summary: str
+    """A phrase without a capital or a full stop, with the numbers in it."""
+    advice: str
+    evidence: str
+    metrics: Metrics
+    status: Status
+    """The failure that this cause amounts to: `oom`, `crash`, `hang` or `error`."""
+
+
+def explain(text: str) -> Explanation | None:
+    """The first fatal cause in a worker's output or an exception's text. A bare signal or traceback is none."""
+    plain = printable(text[-_LAST_CHARACTERS:].replace("\r\n", "\n").replace("\r", "\n"))
+    for incident in diagnose(load_rules(), plain):
+        rule = incident.lead.rule
+        if incident.status.failed and (rule.cause != "unknown" or rule.family != "process"):
+            evidence = incident.lead.evidence
+            return Explanation(rule.cause, incident.summary, rule.advice, evidence, incident.metrics, incident.status)
+    return None

@@ -1,0 +1,31 @@
+"""Takes off what CI systems, loggers and Markdown put before each line."""
+
+import re
+
+_CLOCK = r"\d\d:\d\d:\d\d(?:[.,]\d{1,9})?"
+_DATE_TIME = rf"\d{{4}}[-/]\d\d[-/]\d\d[T ]{_CLOCK}(?:Z| ?[-+]\d\d:?\d\d)?"
+_PREFIX = re.compile(
+    "(?:"
+    + "|".join(
+        (
+            r"[\s>\ufeff]+",  # Indentation and Markdown quotes.
+            rf"[^\t]{{1,200}}\t[^\t]{{1,200}}\t\ufeff?(?={_DATE_TIME})",  # `gh run view --log`: job and step.
+            rf"\d\d-\d\d {_CLOCK} +\d+ +\d+ [VDIWEF] [^:]{{0,60}}: ",  # logcat
+            r"[VDIWEF]/[\w.-]{1,40} *(?:\( *\d+\))?: ",  # logcat's brief form
+            rf"(?:{_DATE_TIME}|(?:[A-Z][a-z][a-z] [ \d]\d )?{_CLOCK})(?::| \|| -)?(?= |$)",
+            r"[\w.-]{1,60}\[\d+:[0-9a-fx]+\] ",  # NSLog's process and thread
+            r"\[[^\[\]]{1,60}\]:?(?= |$)",  # A tag, a rank, or a time in brackets.
+            r"##\[\w{1,12}\]",  # GitHub's and Azure's annotations
+            r"#\d{1,4} \d{1,6}\.\d{1,3} ",  # docker build
+            r"[\w.-]{1,60}[-_]\d{1,3} +\| ",  # docker compose
+            r"\d{1,5}: ",  # ctest
+            r"`{1,3}(?=[^`])",
+        )
+    )
+    + "){0,8}"
+)
+
+
+def without_prefix(line: str) -> str:
+    found = _PREFIX.match(line)
+    return line[found.end() if found else 0 :].rstrip(" \t\r\n`")
