@@ -1,0 +1,149 @@
+"""The float64 reference of attention and of its gradients, with their errors. docs/bounds.md derives the terms."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from seatrial.ops import products
+from seatrial.ops.base import Picks
+from seatrial.ops.bounds import SPREAD, U32, Precision, root_sum_squares, transposed
+from seatrial.ops.sampling import take64
+from seatrial.ops.softmax import exponentials
+
+_SCORES_AT_ONCE = 1 << 20
+
+
+@dataclass(frozen=True)
+class Block:
+    """Some query rows of the picked heads. Arrays are `[batch, kv head, group, row, ...]`."""
+
+    rows: slice
+    q: np.ndarray
+    p: np.ndarray
+    own_error: np.ndarray
+    """The error of each probability that is independent of the others'."""
+    row_error: np.ndarray
+    """The relative error that a row's probabilities share."""
+    empty: np.ndarray
+    """Rows with every key masked."""
+
+
+class Attention:
+    """One case's inputs, cut down to picked batches, KV heads and query rows."""
+
+    def __init__(self, inputs: tuple[Any, ...], picks: Picks, precision: Precision) -> None:
+        q, k, v, self._mask, self._causal, self.scale = inputs
+        self.precision = precision
+        batches, kv_heads, rows = picks
+        self._group = q.shape[1] // k.shape[1]
+        heads = None if kv_heads is None else (kv_heads[:, None] * self._group + np.arange(self._group)).ravel()
+        self.query_picks, self.key_picks = (batches, heads, rows), (batches, kv_heads)
+        self._rows = np.arange(q.shape[2]) if rows is None else rows
+        self._last_key = self._rows + k.shape[2] - q.shape[2]
+        self.q = self.by_group(take64(q, self.query_picks))
+        self.k, self.v = (take64(array, self.key_picks)[:, :, None] for array in (k, v))
+
+    def by_group(self, array: np.ndarray) -> np.ndarray:
+        group = self._group if array.shape[1] > 1 else 1
+        return array.reshape(array.shape[0], -1, group, *array.shape[2:])
+
+    def joined(self, blocks: list[np.ndarray]) -> np.ndarray:
+        whole = np.concatenate(blocks, axis=3)
+        return whole.reshape(whole.shape[0], -1, *whole.shape[3:])
+
+    def blocks(self) -> Iterator[Block]:
+        keys = self.k.shape[3]
+        step = max(_SCORES_AT_ONCE // (keys * int(np.prod(self.q.shape[:3]))), 1)
+        for start in range(0, self._rows.size, step):
+            rows = slice(start, start + step)
+            q = self.q[:, :, :, rows]
+            scores, error = products.product(q, self.k, self.precision)
+            # The scale may be applied to the scores, to q, or as its root to both q and k.
+            error = error + 2 * SPREAD * self.precision.step * root_sum_squares(q, transposed(self.k))
+            scores, error = scores * self.scale, error * self.scale
+            if self._mask is not None:
+                scores = scores + self.by_group(take64(self._mask, (*self.query_picks[:2], self._rows[rows])))
+            if self._causal:
+                scores = np.where(np.arange(keys) <= self._last_key[rows, None], scores, -np.inf)
+            p, own_error, row_error = exponentials(scores, self.precision, error)
+            yield Block(rows, q, p, own_error, row_error, (scores == -np.inf).all(axis=-1, keepdims=True))
+
+    def product(self, a: np.ndarray, b: np.ndarray, a_error: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """`a @ b`, where `a` has errors that are independent and is then rounded for the matrix units."""
+        precision = self.precision
+        narrow = {precision.dtype, precision.operands, precision.intermediate}
+        rounding = np.maximum.reduce([precision.rounding(a, name) for name in narrow])
+        y, norm = a @ b, root_sum_squares(a, b)
+        # Errors in the scores are bounds of several deviations already, and need no further spread.
+        error = root_sum_squares(SPREAD * rounding + a_error, b) + precision.dot(y, norm, a.shape[-1])
+        # Equal probabilities all round the same way, and those that underflow are all lost.
+        error += max(map(precision.unit, narrow)) * np.abs(y)
+        if "f16" in narrow:
+            error += np.where(np.abs(a) < 2.0**-14, rounding, 0.0) @ np.abs(b)
+        if precision.operands not in ("f32", precision.dtype):
+            error += SPREAD * root_sum_squares(a, precision.rounding(b, precision.operands))
+            error += precision.unit(precision.operands) * np.abs(y)
+        if precision.intermediate != "f32":
+            error += SPREAD * precision.held(np.abs(y) + norm)
+        return y, error
+
+    def output(self, block: Block) -> tuple[np.ndarray, np.ndarray]:
+        o, error = self.product(block.p, self.v, block.own_error)
+        return o, error + np.abs(o) * _shared_error(block)
+
+
+def _shared_error(block: Block) -> np.ndarray:
+    """The relative error of a row's normaliser."""
+    return block.row_error + np.linalg.norm(block.own_error, axis=-1, keepdims=True)
+
+
+def forward(attention: Attention) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The output, its error, and the rows that see no key."""
+    parts = [(*attention.output(block), block.empty) for block in attention.blocks()]
+    o, error, empty = (attention.joined(list(part)) for part in zip(*parts, strict=True))
+    return o, error, empty
+
+
+def backward(attention: Attention, grad_out: np.ndarray) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """For dq, dk and dv: the gradient, its error, and where a row that sees no key may have left NaN."""
+    precision, k, v, scale = attention.precision, attention.k, attention.v, attention.scale
+    grads = attention.by_group(take64(grad_out, attention.query_picks))
+    dq_parts = []
+    # For dk and dv: each query head's sum, and its error.
+    sums, errors = np.zeros((2, 2, *attention.q.shape[:3], *k.shape[3:]))
+    for block in attention.blocks():
+        p, grad = block.p, grads[:, :, :, block.rows]
+        o, o_error = attention.output(block)
+        dp, dp_error = products.product(grad, v, precision)
+        # Flash attention takes this row sum from the stored output, and so inherits that output's error.
+        delta = (grad * o).sum(axis=-1, keepdims=True)
+        terms = np.linalg.norm(grad * o, axis=-1, keepdims=True)
+        delta_error = np.linalg.norm(grad * o_error, axis=-1, keepdims=True) + precision.dot(delta, terms, o.shape[-1])
+        delta_error += SPREAD * np.linalg.norm(grad * precision.rounding(o, precision.dtype), axis=-1, keepdims=True)
+        delta_error += np.linalg.norm(block.own_error * dp, axis=-1, keepdims=True) + np.abs(delta) * block.row_error
+        # The probabilities are computed again from the stored logarithm of their sum.
+        shared = _shared_error(block) + 4 * U32 * np.log(p.shape[-1] + 1)
+        ds = p * (dp - delta)
+        # It may also be built from probabilities that are already rounded.
+        p_error = block.own_error + SPREAD * precision.rounding(p, precision.dtype)
+        ds_error = p_error * np.abs(dp - delta) + p * (dp_error + 2 * precision.step * (np.abs(dp) + np.abs(delta)))
+
+        dq, dq_error = attention.product(ds, k, ds_error)
+        dq_error += delta_error * np.abs(p @ k) + shared * np.abs(dq)
+        dq_parts.append((dq * scale, (dq_error + 2 * precision.step * np.abs(dq)) * scale, block.empty))
+
+        ds_error += p * delta_error + shared * np.abs(ds)
+        dk = attention.product(transposed(ds), block.q, transposed(ds_error))
+        dv = attention.product(transposed(p), grad, transposed(block.own_error + shared * p))
+        sums += dk[0] * scale, dv[0]
+        errors += dk[1] * scale, dv[1]
+
+    dq, dq_error, empty = (attention.joined(list(part)) for part in zip(*dq_parts, strict=True))
+    errors += 2 * precision.step * np.abs(sums)
+    if sums.shape[3] > 1:
+        # Grouped heads may each be stored in the dtype before they are added.
+        errors += precision.rounding(sums, precision.dtype)
+    tainted = attention.by_group(empty).any(axis=(2, 3), keepdims=True)[:, :, 0]
+    return [(dq, dq_error, empty), *((sums[i].sum(axis=2), errors[i].sum(axis=2), tainted) for i in (0, 1))]

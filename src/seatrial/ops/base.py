@@ -1,0 +1,175 @@
+"""What an op declares: its keys, operands, results, reference, cost and cases."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from seatrial.core.case import Case
+from seatrial.core.dtypes import FLOATS, NUMPY
+from seatrial.core.errors import UsageError, unknown_name
+from seatrial.ops.bounds import Precision
+from seatrial.ops.operands import LAYOUTS, Tensor, Weights
+
+Values = dict[str, Any]
+Picks = tuple[np.ndarray | None, ...]
+LARGEST_SIZE = 2**40
+
+
+@dataclass(frozen=True)
+class Key:
+    """One key of a case. Its default gives its type, and may be a function of the keys before it."""
+
+    default: Any
+    choices: tuple[Any, ...] = ()
+    is_size: bool = False
+    """Sizes always show in the id, and are what shrinking reduces."""
+    minimum: float = 0
+
+    def default_for(self, values: Values) -> Any:
+        return self.default(values) if callable(self.default) else self.default
+
+
+def size(default: int | Callable[[Values], int]) -> Key:
+    return Key(default, is_size=True, minimum=1)
+
+
+@dataclass(frozen=True)
+class Result:
+    name: str
+    axes: dict[str, int]
+    """The name of each axis, as a failure's message uses it, and its length."""
+    dtype: str
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.axes.values())
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * NUMPY[self.dtype].itemsize
+
+
+@dataclass(frozen=True)
+class Expected:
+    """The right value of one result, and how far each element may be from it.
+
+    A value that is not finite asks for a result that is not finite. An infinite bound on a finite value means that
+    the declared arithmetic promises nothing there, and the element counts as unchecked.
+    """
+
+    value: np.ndarray
+    bound: np.ndarray
+    picks: Picks = ()
+    """The indices along the leading axes that `value` covers. None, or no entry, is the whole axis."""
+    nan_allowed: np.ndarray | None = None
+
+
+class Op(ABC):
+    name: ClassVar[str]
+    own_keys: ClassVar[dict[str, Key]]
+    data_classes: ClassVar[tuple[str, ...]]
+    """The kinds of input values that apply, the default first."""
+    changes_inputs: ClassVar[tuple[int, ...]] = ()
+    uses_matrix_units: ClassVar[bool] = False
+
+    def __init__(self) -> None:
+        self.keys = self.own_keys | {
+            "data": Key(self.data_classes[0], self.data_classes),
+            "layout": Key("contiguous", LAYOUTS),
+            "dtype": Key("f32", FLOATS),
+        }
+
+    @abstractmethod
+    def operands(self, case: Case) -> tuple[Any, ...]:
+        """The kernel's arguments: a Tensor or Weights for each that is to be made, and the rest as they are."""
+
+    @abstractmethod
+    def results(self, case: Case) -> tuple[Result, ...]: ...
+
+    @abstractmethod
+    def reference(self, case: Case, inputs: tuple[Any, ...], precision: Precision) -> tuple[Expected | None, ...]:
+        """One for each result, in float64. None stands for a result that is too costly to compute at all."""
+
+    @abstractmethod
+    def quick(self) -> Iterable[Values]:
+        """The quick suite. Here and below, a case that names no dtype stands for one case in each."""
+
+    def full(self) -> Iterable[Values]:
+        """What the full suite adds."""
+        return ()
+
+    def bench(self) -> Iterable[Values]:
+        return ()
+
+    def problem(self, values: Values) -> str | None:
+        """Why these values do not go together, if they do not."""
+        return None
+
+    def observe(self, inputs: tuple[Any, ...], outputs: tuple[np.ndarray, ...]) -> tuple[np.ndarray, ...]:
+        """What is compared with the reference, for an op that has several right answers."""
+        return outputs
+
+    def flops(self, case: Case) -> int:
+        """Counted for matrix products alone. The other ops are bound by memory."""
+        return 0
+
+    def tensor_bytes(self, case: Case) -> list[int]:
+        """The size of every input and result."""
+        tensors = [operand for operand in self.operands(case) if isinstance(operand, Tensor | Weights)]
+        return [tensor.nbytes for tensor in tensors] + [result.nbytes for result in self.results(case)]
+
+    def moved_bytes(self, case: Case) -> int:
+        """The least traffic that the op needs: each input read once, each result written once."""
+        return sum(self.tensor_bytes(case))
+
+    def case(self, given: Mapping[str, Any]) -> Case:
+        """Fills in the defaults and checks the values, which may be text."""
+        for name in given:
+            if name not in self.keys:
+                raise unknown_name(f"key of {self.name}", name, self.keys)
+        values: Values = {}
+        shown = []
+        for name, key in self.keys.items():
+            default = key.default_for(values)
+            values[name] = value = _convert(name, key, given[name], type(default)) if name in given else default
+            if key.is_size or name == "dtype" or value != default:
+                shown.append(f"{name}={int(value) if isinstance(value, bool) else value}")
+        case_id = f"{self.name}:{','.join(shown)}"
+        if problem := self.problem(values):
+            raise UsageError(f"{case_id} is not a valid case: {problem}.")
+        return Case(case_id, self.name, values)
+
+    def every_class(self, *shapes: Values, layouts: Iterable[str] = LAYOUTS[1:-1]) -> Iterator[Values]:
+        """Each class of data on each shape, and each layout on the first."""
+        for shape in shapes:
+            yield from (shape | {"data": data} for data in self.data_classes)
+        yield from (shapes[0] | {"layout": layout} for layout in layouts)
+
+
+def shapes(names: str, *rows: tuple[Any, ...], **shared: Any) -> list[Values]:
+    """A table of cases: `shapes("m n", (1, 2), (3, 4), data="large")`."""
+    return [dict(zip(names.split(), row, strict=True)) | shared for row in rows]
+
+
+def _convert(name: str, key: Key, given: Any, kind: type) -> Any:
+    if kind is str:
+        text = str(given).lower()
+        if text not in key.choices:
+            raise unknown_name(name, text, key.choices)
+        return text
+    if kind is bool:
+        truth = {"1": True, "true": True, "0": False, "false": False}.get(str(given).lower())
+        if truth is None:
+            raise UsageError(f"{name} must be 0 or 1, not {given!r}.")
+        return truth
+    try:
+        value = kind(given)
+    except ValueError:
+        raise UsageError(f"{name} must be {'a whole' if kind is int else 'a'} number, not {given!r}.") from None
+    if not key.minimum <= value <= LARGEST_SIZE:
+        raise UsageError(f"{name} must be between {key.minimum} and {LARGEST_SIZE}, not {given}.")
+    return value

@@ -1,0 +1,52 @@
+"""The batched matrix product."""
+
+from collections.abc import Iterable
+from typing import Any, ClassVar
+
+from seatrial.core.case import Case
+from seatrial.ops import products
+from seatrial.ops.base import Expected, Key, Op, Result, Values, shapes, size
+from seatrial.ops.bounds import Precision, transposed
+from seatrial.ops.operands import LAYOUTS, Tensor
+from seatrial.ops.sampling import ELEMENTS, sample, take
+
+
+class Bmm(Op):
+    name = "bmm"
+    own_keys: ClassVar[dict[str, Key]] = {"b": size(4), "m": size(32), "n": size(32), "k": size(64)}
+    data_classes = products.DATA_CLASSES
+    uses_matrix_units = True
+
+    def operands(self, case: Case) -> tuple[Any, ...]:
+        b, m, n, k = (case[key] for key in "bmnk")
+        return Tensor.of(case, (b, m, k)), products.weights_operand(case, (b, k, n), k)
+
+    def results(self, case: Case) -> tuple[Result, ...]:
+        return (Result("y", {"batch": case["b"], "row": case["m"], "column": case["n"]}, case.dtype),)
+
+    def reference(self, case: Case, inputs: tuple[Any, ...], precision: Precision) -> tuple[Expected, ...]:
+        left, right = inputs
+        b, m, n, k = (case[key] for key in "bmnk")
+
+        def fits(batches: int, rows: int, columns: int) -> bool:
+            return products.product_fits(batches * rows, columns, k) and batches * columns * k <= ELEMENTS
+
+        batches, rows, columns = picks = sample((b, m, n), fits, (max(m, n) * k, k, 1))
+        y, error = products.product(take(left, (batches, rows)), take(transposed(right), (batches, columns)), precision)
+        return (Expected(y, precision.result(y, error), picks),)
+
+    def flops(self, case: Case) -> int:
+        return 2 * case["b"] * case["m"] * case["n"] * case["k"]
+
+    def quick(self) -> Iterable[Values]:
+        yield from shapes("b m n k", (1, 1, 1, 1), (2, 1, 65, 64), (7, 5, 1, 3), (4, 64, 64, 64), (2, 65, 129, 72))
+        yield from shapes("b m n k", (65_539, 1, 2, 3), (2, 2, 3, 65_539), (1, 65_539, 2, 2))
+        yield from self.every_class({"b": 3, "m": 17, "n": 35, "k": 67}, layouts=LAYOUTS[1:])
+        yield {"b": 2, "m": 2, "n": 5, "k": 16_384, "data": "positive"}
+
+    def full(self) -> Iterable[Values]:
+        yield {"b": 32, "m": 512, "n": 512, "k": 64}
+        yield {"b": 2053, "m": 1024, "n": 1024, "k": 16, "dtype": "bf16"}
+
+
+OPS = (Bmm(),)

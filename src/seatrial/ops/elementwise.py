@@ -1,0 +1,94 @@
+"""Broadcasting add and multiply, and casts. Each must be correctly rounded."""
+
+from collections.abc import Iterable
+from itertools import product
+from typing import Any, ClassVar
+
+import numpy as np
+
+from seatrial.core.case import Case
+from seatrial.core.dtypes import FLOATS, SMALLEST_NORMAL
+from seatrial.ops import fills
+from seatrial.ops.base import Expected, Key, Op, Result, Values, shapes, size
+from seatrial.ops.bounds import U32, Precision
+from seatrial.ops.operands import LAYOUTS, Tensor
+from seatrial.ops.rowwise import KEYS, RowOp
+from seatrial.ops.sampling import sample_rows, take64
+
+_DATA_CLASSES = ("normal", "wide", "large", "subnormal", "nan", "inf", "integers")
+# Which of the axes b, rows and cols the second operand really has.
+_BROADCASTS = {
+    "none": (True, True, True),
+    "batch": (False, True, True),
+    "rows": (True, False, True),
+    "cols": (True, True, False),
+    "vector": (False, False, True),
+    "scalar": (False, False, False),
+}
+
+
+def _flushed(x: np.ndarray, precision: Precision) -> np.ndarray:
+    """What an input loses on a device that reads subnormals as zero."""
+    return np.where(precision.arithmetic.flush_to_zero & (np.abs(x) < SMALLEST_NORMAL[precision.dtype]), np.abs(x), 0)
+
+
+class Add(Op):
+    name = "add"
+    own_keys: ClassVar[dict[str, Key]] = {"b": size(2)} | KEYS | {"broadcast": Key("none", tuple(_BROADCASTS))}
+    data_classes = _DATA_CLASSES
+
+    def operands(self, case: Case) -> tuple[Any, ...]:
+        shape = (case["b"], case["rows"], case["cols"])
+        other = tuple(n if kept else 1 for n, kept in zip(shape, _BROADCASTS[case["broadcast"]], strict=True))
+        alike = case["data"] == "integers" or (case["data"] == "subnormal" and self.name == "add")
+        return Tensor.of(case, shape), Tensor.of(case, other, None if alike else fills.normal())
+
+    def results(self, case: Case) -> tuple[Result, ...]:
+        return (Result("y", {"batch": case["b"], "row": case["rows"], "column": case["cols"]}, case.dtype),)
+
+    def combine(self, a: np.ndarray, b: np.ndarray, precision: Precision) -> tuple[np.ndarray, np.ndarray]:
+        return a + b, _flushed(a, precision) + _flushed(b, precision)
+
+    def reference(self, case: Case, inputs: tuple[Any, ...], precision: Precision) -> tuple[Expected, ...]:
+        picks = sample_rows(inputs[0].shape)
+        y, error = self.combine(take64(inputs[0], picks), take64(inputs[1], picks), precision)
+        return (Expected(y, precision.result(y, error + U32 * np.abs(y)), picks),)
+
+    def quick(self) -> Iterable[Values]:
+        yield from shapes("b rows cols", (1, 1, 1), (2, 64, 128), (1, 2, 65_539))
+        yield from shapes("b rows cols broadcast", (65_539, 1, 2, "cols"), (2, 65_539, 1, "batch"), (3, 3, 3, "rows"))
+        yield from ({"b": 3, "rows": 5, "cols": 67, "broadcast": kind} for kind in _BROADCASTS)
+        yield from self.every_class({"b": 2, "rows": 7, "cols": 33, "broadcast": "batch"}, layouts=LAYOUTS[1:])
+
+    def full(self) -> Iterable[Values]:
+        yield {"b": 1025, "rows": 1024, "cols": 2049, "broadcast": "vector", "dtype": "bf16"}
+
+
+class Mul(Add):
+    name = "mul"
+
+    def combine(self, a: np.ndarray, b: np.ndarray, precision: Precision) -> tuple[np.ndarray, np.ndarray]:
+        return a * b, _flushed(a, precision) * np.abs(b) + _flushed(b, precision) * np.abs(a)
+
+
+class Cast(RowOp):
+    name = "cast"
+    own_keys: ClassVar[dict[str, Key]] = KEYS | {"to": Key("f16", FLOATS)}
+    data_classes = _DATA_CLASSES
+
+    def operands(self, case: Case) -> tuple[Any, ...]:
+        return *super().operands(case), case["to"]
+
+    def results(self, case: Case) -> tuple[Result, ...]:
+        return (Result("y", {"row": case["rows"], "column": case["cols"]}, case["to"]),)
+
+    def rows(self, precision: Precision, *inputs: Any) -> tuple[np.ndarray, np.ndarray]:
+        return inputs[0], _flushed(inputs[0], precision)
+
+    def quick(self) -> Iterable[Values]:
+        pairs = [{"dtype": source, "to": target} for source, target in product(FLOATS, FLOATS) if source != target]
+        for index, values in enumerate(super().quick()):
+            yield from (values | pair for pair in (pairs if "data" in values else pairs[index % 2 :: 2]))
+
+
+OPS = (Add(), Mul(), Cast())

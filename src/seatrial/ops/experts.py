@@ -1,0 +1,188 @@
+"""Mixtures of experts: the matrix product by expert id (ggml's MUL_MAT_ID), and the whole block."""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any, ClassVar
+
+import numpy as np
+
+from seatrial.core.case import Case
+from seatrial.ops import fills, products
+from seatrial.ops.activations import swiglu
+from seatrial.ops.base import Expected, Key, Op, Result, Values, shapes, size
+from seatrial.ops.bounds import SPREAD, Precision, root_sum_squares
+from seatrial.ops.operands import LAYOUTS, Tensor
+from seatrial.ops.sampling import ELEMENTS, sample, take, take64
+from seatrial.ops.softmax import softmax
+
+
+def _assignments(ids: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+    """Each expert that is used, with its tokens and the slot that it has in each."""
+    for expert in np.unique(ids):
+        tokens, slots = np.nonzero(ids == expert)
+        yield int(expert), tokens, slots
+
+
+def _routes(experts: int, routing: str) -> fills.Fill:
+    def fill(rng: np.random.Generator, tokens: int, top: int) -> np.ndarray:
+        if routing == "same":
+            return np.tile(np.arange(experts - 1, experts - 1 - top, -1), (tokens, 1))
+        preference = rng.random((tokens, experts))
+        if routing == "sparse":
+            preference[:, ::2] += 1
+        return np.argsort(preference, axis=-1)[:, :top]
+
+    return fill
+
+
+class _ExpertOp(Op):
+    uses_matrix_units = True
+
+    def problem(self, values: Values) -> str | None:
+        return "top is more than experts" if values["top"] > values["experts"] else None
+
+    def moved_bytes(self, case: Case) -> int:
+        """Only the experts that a token is certain to use count, so the figure never flatters."""
+        sizes = self.tensor_bytes(case)
+        stacked = sum(sizes[position] for position in self.expert_operands)
+        return sum(sizes) - stacked + stacked * case["top"] // case["experts"]
+
+    expert_operands: ClassVar[tuple[int, ...]]
+
+
+class ExpertLinear(_ExpertOp):
+    name = "expert_linear"
+    own_keys: ClassVar[dict[str, Key]] = {
+        "tokens": size(16),
+        "experts": size(8),
+        "top": size(2),
+        "n": size(64),
+        "k": size(256),
+        "routing": Key("random", ("random", "sparse", "same")),
+    } | products.format_keys("none", *products.FORMATS)
+    data_classes = products.DATA_CLASSES
+    expert_operands = (1,)
+
+    def problem(self, values: Values) -> str | None:
+        if values["format"] != "none" and values["data"] in ("nan", "inf"):
+            return "quantised products are not defined on NaN or infinity"
+        return super().problem(values) or products.format_problem(values, "k")
+
+    def operands(self, case: Case) -> tuple[Any, ...]:
+        return (
+            Tensor.of(case, (case["tokens"], case["k"])),
+            products.weights_operand(case, (case["experts"], case["n"], case["k"]), case["k"]),
+            Tensor((case["tokens"], case["top"]), "i32", _routes(case["experts"], case["routing"])),
+        )
+
+    def results(self, case: Case) -> tuple[Result, ...]:
+        return (Result("y", {"token": case["tokens"], "slot": case["top"], "column": case["n"]}, case.dtype),)
+
+    def reference(self, case: Case, inputs: tuple[Any, ...], precision: Precision) -> tuple[Expected, ...]:
+        x, w, ids = inputs
+        top, k = case["top"], case["k"]
+        rows, columns = sample((case["tokens"], case["n"]), lambda t, n: products.product_fits(t * top, n, k), (k, k))
+        x, ids = take(x, (rows,)), take(ids, (rows,))
+        y = np.empty((*ids.shape, case["n"] if columns is None else columns.size))
+        error = np.empty_like(y)
+        for expert, tokens, slots in _assignments(ids):
+            chosen = w[expert] if columns is None else w[expert][columns]
+            y[tokens, slots], error[tokens, slots] = products.product(x[tokens], chosen, precision)
+        return (Expected(y, precision.result(y, error), (rows, None, columns)),)
+
+    def flops(self, case: Case) -> int:
+        return 2 * case["tokens"] * case["top"] * case["n"] * case["k"]
+
+    def quick(self) -> Iterable[Values]:
+        keys = "tokens experts top n k"
+        yield from shapes(keys, (1, 1, 1, 1, 1), (1, 8, 2, 67, 256), (3, 4, 4, 16, 33), (130, 3, 2, 65, 40))
+        yield from shapes(keys, (5, 300, 8, 9, 32), (65_539, 2, 1, 2, 4))
+        for routing in ("sparse", "same"):
+            yield from shapes(keys, (1, 8, 2, 32, 64), (70, 8, 2, 33, 64), routing=routing)
+        yield from self.every_class(*shapes(keys, (11, 5, 2, 19, 67)), layouts=LAYOUTS[1:])
+        yield from shapes(keys, (2, 2, 1, 5, 16_384), data="positive")
+        for name in products.FORMATS:
+            yield from shapes(keys, (1, 8, 2, 35, 512), format=name, dtype="f32")
+            yield from shapes(keys, (37, 6, 2, 66, 256), format=name, routing="sparse")
+
+    def full(self) -> Iterable[Values]:
+        yield from shapes("tokens experts top n k", (512, 32, 4, 768, 2048))
+        yield from shapes("tokens experts top n k", (4, 257, 2, 4096, 2048), routing="same", dtype="bf16")
+
+
+class Moe(_ExpertOp):
+    name = "moe"
+    own_keys: ClassVar[dict[str, Key]] = {
+        "tokens": size(16),
+        "experts": size(8),
+        "top": size(2),
+        "width": size(64),
+        "hidden": size(128),
+    }
+    data_classes = ("normal", "positive", "outlier", "onehot")
+    expert_operands = (2, 3, 4)
+
+    def operands(self, case: Case) -> tuple[Any, ...]:
+        experts, width, hidden = case["experts"], case["width"], case["hidden"]
+        inward, outward = fills.normal(1 / math.sqrt(width)), fills.normal(1 / math.sqrt(hidden))
+        return (
+            Tensor.of(case, (case["tokens"], width)),
+            Tensor.of(case, (experts, width), inward),
+            Tensor.of(case, (experts, hidden, width), inward),
+            Tensor.of(case, (experts, hidden, width), inward),
+            Tensor.of(case, (experts, width, hidden), outward),
+            case["top"],
+        )
+
+    def results(self, case: Case) -> tuple[Result, ...]:
+        return (Result("y", {"token": case["tokens"], "column": case["width"]}, case.dtype),)
+
+    def reference(self, case: Case, inputs: tuple[Any, ...], precision: Precision) -> tuple[Expected, ...]:
+        """The block is a chain of ops, so each link may round to the dtype."""
+        x, router, gate, up, down, top = inputs
+        per_token = top * case["width"] * case["hidden"]
+        picks = sample((case["tokens"],), lambda t: t * per_token <= 1 << 28 and t * case["width"] <= ELEMENTS)
+        x = take64(x, picks)
+
+        def link(values: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            result, error = products.product(values, weights, precision)
+            return result, precision.result(result, error)
+
+        logits, logit_error = link(x, router)
+        order = np.argsort(-logits, axis=-1)
+        logits, logit_error = (np.take_along_axis(array, order, -1) for array in (logits, logit_error))
+        shares, share_error = softmax(logits[:, :top], precision, logit_error[:, :top])
+        share_error = precision.result(shares, share_error)
+
+        y, magnitude, error = np.zeros((3, *x.shape))
+        for expert, tokens, slots in _assignments(order[:, :top]):
+            (g, g_error), (u, u_error) = link(x[tokens], gate[expert]), link(x[tokens], up[expert])
+            hidden, hidden_error = swiglu(g, u, precision, g_error, u_error)
+            out, out_error = link(hidden, down[expert])
+            # Each hidden error is already the sum of four worst cases, so half the usual spread is as safe.
+            out_error += SPREAD / 2 * root_sum_squares(precision.result(hidden, hidden_error), take64(down[expert]).T)
+            share = shares[tokens, slots, None]
+            y[tokens] += share * out
+            magnitude[tokens] += share * np.abs(out)
+            error[tokens] += share * out_error + share_error[tokens, slots, None] * np.abs(out)
+        error += (1 + math.sqrt(top - 1)) * precision.rounding(magnitude, case.dtype)
+
+        # Where the last expert chosen and the best one left out are within rounding, either choice is right.
+        lowest_in = (logits - logit_error)[:, :top].min(axis=-1)
+        error[lowest_in <= (logits + logit_error)[:, top:].max(axis=-1, initial=-np.inf)] = np.inf
+        return (Expected(y, precision.result(y, error), picks),)
+
+    def flops(self, case: Case) -> int:
+        return 2 * case["tokens"] * case["width"] * (case["experts"] + 3 * case["top"] * case["hidden"])
+
+    def quick(self) -> Iterable[Values]:
+        keys = "tokens experts top width hidden"
+        yield from shapes(keys, (1, 1, 1, 1, 1), (1, 2, 2, 64, 96), (3, 32, 4, 32, 16), (70, 4, 1, 33, 65))
+        yield from shapes(keys, (65_539, 2, 1, 4, 4))
+        yield from self.every_class(*shapes(keys, (19, 6, 2, 40, 56)))
+
+    def full(self) -> Iterable[Values]:
+        return shapes("tokens experts top width hidden", (256, 16, 4, 1024, 512))
+
+
+OPS = (ExpertLinear(), Moe())

@@ -1,0 +1,84 @@
+"""`x @ w.T`, with plain and with quantised weights."""
+
+from collections.abc import Iterable
+from typing import Any, ClassVar
+
+from seatrial import quant
+from seatrial.core.case import Case
+from seatrial.ops import products
+from seatrial.ops.base import Expected, Key, Op, Result, Values, shapes, size
+from seatrial.ops.bounds import Precision
+from seatrial.ops.operands import Tensor
+from seatrial.ops.sampling import sample, take
+
+
+class Linear(Op):
+    name = "linear"
+    own_keys: ClassVar[dict[str, Key]] = {"m": size(16), "n": size(256), "k": size(256)}
+    data_classes: ClassVar[tuple[str, ...]] = products.DATA_CLASSES
+    uses_matrix_units = True
+
+    def operands(self, case: Case) -> tuple[Any, ...]:
+        m, n, k = case["m"], case["n"], case["k"]
+        return Tensor.of(case, (m, k)), products.weights_operand(case, (n, k), k)
+
+    def results(self, case: Case) -> tuple[Result, ...]:
+        return (Result("y", {"row": case["m"], "column": case["n"]}, case.dtype),)
+
+    def reference(self, case: Case, inputs: tuple[Any, ...], precision: Precision) -> tuple[Expected, ...]:
+        x, w = inputs
+        k = case["k"]
+        rows, columns = sample((case["m"], case["n"]), lambda m, n: products.product_fits(m, n, k), (k, k))
+        y, error = products.product(take(x, (rows,)), w if columns is None else w[columns], precision)
+        return (Expected(y, precision.result(y, error), (rows, columns)),)
+
+    def flops(self, case: Case) -> int:
+        return 2 * case["m"] * case["n"] * case["k"]
+
+    def quick(self) -> Iterable[Values]:
+        yield from shapes("m n k", (1, 1, 1), (1, 7, 3), (2, 1, 33), (5, 3, 1), (3, 64, 64), (8, 32, 96))
+        yield from shapes("m n k", (64, 64, 64), (128, 256, 128), (65, 129, 255), (127, 63, 257), (257, 260, 40))
+        yield from shapes("m n k", (1, 515, 2048), (4, 130, 4099), (16, 48, 1536))
+        yield from shapes("m n k", (65_539, 2, 4), (1, 65_539, 8), (2, 3, 65_539))
+        yield from self.every_class(*shapes("m n k", (33, 47, 131), (1, 70, 520)))
+        yield from shapes("m n k data", (2, 9, 16_384, "positive"), (3, 17, 8191, "integers"))
+
+    def full(self) -> Iterable[Values]:
+        yield from shapes("m n k", (512, 3072, 2048), (1, 128_256, 2048), (1023, 1025, 4097))
+        yield from shapes("m n k", (1, 1_048_583, 2048), (1_048_583, 8, 2048), (65_600, 65_600, 16), dtype="bf16")
+
+    def bench(self) -> Iterable[Values]:
+        return shapes("m n k", (1, 2048, 2048), (128, 1024, 1024))
+
+
+class QuantizedLinear(Linear):
+    name = "quantized_linear"
+    own_keys: ClassVar[dict[str, Key]] = Linear.own_keys | products.format_keys(*products.FORMATS)
+    # No NaN or infinity: what an int8 code makes of them is not defined.
+    data_classes = ("normal", "positive", "negative", "large", "tiny", "outlier", "zeros", "integers", "onehot")
+
+    def problem(self, values: Values) -> str | None:
+        return products.format_problem(values, "k")
+
+    def quick(self) -> Iterable[Values]:
+        for name, groups in quant.GROUP_SIZES.items():
+            group = groups[0]
+            yield from shapes("m n k", (1, 1, group), (1, 67, 2048), (35, 70, 3 * group), format=name)
+            wider = shapes("m n k", (3, 64, 1024), (130, 129, 512), (2, 5, 33 * group), (2, 3, 65_792), format=name)
+            shape = {"m": 9, "n": 33, "k": 512, "format": name}
+            for index, values in enumerate([*wider, *self.every_class(shape)]):
+                yield values | {"dtype": ("f32", "f16", "bf16")[(index + len(name)) % 3]}
+            for larger in groups[1:]:
+                yield from shapes("m n k", (1, 40, 5 * larger), (19, 33, 2 * larger), format=name, group=larger)
+        yield from shapes("m n k format", (1, 65_539, 32, "8da4w"), (65_539, 2, 32, "q4_0"), dtype="f16")
+
+    def full(self) -> Iterable[Values]:
+        for name in products.FORMATS:
+            yield from shapes("m n k", (512, 3072, 2048), (1, 128_256, 2048), format=name, dtype="f16")
+        yield {"m": 1, "n": 1_048_583, "k": 2048, "format": "q8_0", "dtype": "f16"}
+
+    def bench(self) -> Iterable[Values]:
+        return shapes("m n k", (1, 2048, 2048), (128, 1024, 1024), dtype="f32")
+
+
+OPS = (Linear(), QuantizedLinear())

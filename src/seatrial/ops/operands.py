@@ -1,0 +1,126 @@
+"""Descriptions of a case's inputs, and how they become arrays with layouts and guard zones."""
+
+import hashlib
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from seatrial import quant
+from seatrial.core.case import Case
+from seatrial.core.dtypes import NUMPY, bits_of
+from seatrial.core.storage import GUARD_BYTES, Storage, poisoned
+from seatrial.ops import fills
+from seatrial.quant.tensor import Quantized
+
+LAYOUTS = ("contiguous", "padded", "offset", "transposed", "stepped", "permuted")
+_FRESH_ELEMENTS = 1 << 21
+
+
+def period_rows(shape: tuple[int, ...]) -> int:
+    """How many rows are drawn at random. A larger tensor repeats them.
+
+    The count is then an odd prime, so an offset that wraps at a power of two lands on other values.
+    """
+    rows = math.prod(shape[:-1])
+    period = max(_FRESH_ELEMENTS // shape[-1], 13) | 1
+    if rows <= period:
+        return rows
+    while any(period % factor == 0 for factor in range(3, math.isqrt(period) + 1, 2)):
+        period -= 2
+    return period
+
+
+def _repeat_into(target: np.ndarray, tile: np.ndarray) -> np.ndarray:
+    """Fills a flat array with copies of a tile."""
+    whole = target.size - target.size % tile.size
+    flat, source = bits_of(target), bits_of(tile).reshape(-1)
+    flat[:whole].reshape(-1, tile.size)[:] = source
+    flat[whole:] = source[: target.size - whole]
+    return target
+
+
+def _strides(shape: tuple[int, ...], layout: str) -> tuple[tuple[int, ...], int]:
+    """The strides of a layout, and the elements that it spans."""
+    order = list(range(len(shape)))
+    if layout == "transposed" and len(shape) >= 2:
+        order[-2:] = order[-1], order[-2]
+    if layout == "permuted" and len(shape) >= 3:
+        order[-3:-1] = order[-2], order[-3]
+    strides = [0] * len(shape)
+    span = 2 if layout == "stepped" else 1
+    for axis in reversed(order):
+        strides[axis] = span
+        span *= shape[axis] + (8 if layout == "padded" and axis == order[-1] else 0)
+    return tuple(strides), span
+
+
+@dataclass(frozen=True)
+class Tensor:
+    shape: tuple[int, ...]
+    dtype: str
+    fill: fills.Fill
+    layout: str = "contiguous"
+
+    @classmethod
+    def of(cls, case: Case, shape: tuple[int, ...], fill: fills.Fill | None = None) -> "Tensor":
+        """In the case's dtype and layout, and by default with its class of data."""
+        return cls(shape, case.dtype, fill or fills.of_class(case["data"], case.dtype), case["layout"])
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * NUMPY[self.dtype].itemsize
+
+    def make(self, rng: np.random.Generator) -> np.ndarray:
+        dtype, count = NUMPY[self.dtype], math.prod(self.shape)
+        drawn = self.fill(rng, period_rows(self.shape), self.shape[-1])
+        tile = np.ascontiguousarray((drawn if self.dtype == "i32" else drawn.astype(np.float32)).astype(dtype))
+        strides, span = _strides(self.shape, self.layout)
+        guard = GUARD_BYTES // dtype.itemsize
+        offset = guard + (self.layout == "offset")
+        flat = poisoned(offset + span + guard, dtype)
+        array = Storage(flat, offset, self.shape, strides).view(flat)
+        if array.flags.c_contiguous:
+            _repeat_into(array.reshape(-1), tile)
+        else:
+            bits_of(array)[...] = bits_of(_repeat_into(np.empty(count, dtype), tile)).reshape(self.shape)
+        return array
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Quantised weights with a spread of about `scale`."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    format: str
+    group_size: int
+    scale: float
+
+    @property
+    def nbytes(self) -> int:
+        return sum(quant.array_bytes(self.shape, self.format, self.group_size, NUMPY[self.dtype].itemsize))
+
+    def make(self, rng: np.random.Generator) -> Quantized:
+        drawn = (period_rows(self.shape), self.shape[-1])
+        tile = quant.random_weights(rng, drawn, self.format, self.group_size, NUMPY[self.dtype], self.scale)
+
+        def whole(part: np.ndarray) -> np.ndarray:
+            flat = np.empty(math.prod(self.shape[:-1]) * part.shape[-1], part.dtype)
+            return _repeat_into(flat, part).reshape(*self.shape[:-1], -1)
+
+        return Quantized(self.format, self.shape, self.group_size, *map(whole, tile.arrays()))
+
+
+def generator(case: Case, seed: int, stream: int) -> np.random.Generator:
+    digest = hashlib.sha256(case.id.encode()).digest()
+    return np.random.default_rng([seed, stream, int.from_bytes(digest[:8], "little")])
+
+
+def make_inputs(case: Case, operands: tuple[Any, ...], seed: int) -> tuple[Any, ...]:
+    """The case's id and the seed fix every value."""
+    return tuple(
+        operand.make(generator(case, seed, position)) if isinstance(operand, Tensor | Weights) else operand
+        for position, operand in enumerate(operands)
+    )

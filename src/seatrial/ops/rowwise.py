@@ -1,0 +1,50 @@
+"""What the ops on a `[rows, cols]` input share: their keys, their shapes and their sampling."""
+
+from abc import abstractmethod
+from collections.abc import Iterable
+from typing import Any, ClassVar
+
+import numpy as np
+
+from seatrial.core.case import Case
+from seatrial.ops.base import Expected, Key, Op, Result, Values, shapes, size
+from seatrial.ops.bounds import Precision
+from seatrial.ops.operands import Tensor
+from seatrial.ops.sampling import sample_rows, take64
+
+KEYS = {"rows": size(16), "cols": size(256)}
+
+
+class RowOp(Op):
+    """Each row of the result depends on the same row of the inputs alone."""
+
+    own_keys: ClassVar[dict[str, Key]] = KEYS
+    reduces: ClassVar[bool] = False
+    """Whether a row is reduced, which calls for more row lengths."""
+
+    def operands(self, case: Case) -> tuple[Any, ...]:
+        return (Tensor.of(case, (case["rows"], case["cols"])),)
+
+    def results(self, case: Case) -> tuple[Result, ...]:
+        return (Result("y", {"row": case["rows"], "column": case["cols"]}, case.dtype),)
+
+    @abstractmethod
+    def rows(self, precision: Precision, *inputs: Any) -> tuple[np.ndarray, np.ndarray]:
+        """The values of some rows, from float64 inputs, and their error before the final rounding."""
+
+    def reference(self, case: Case, inputs: tuple[Any, ...], precision: Precision) -> tuple[Expected, ...]:
+        picks = sample_rows(inputs[0].shape)
+        picked = [take64(x, picks if x.ndim == 2 else ()) if isinstance(x, np.ndarray) else x for x in inputs]
+        y, error = self.rows(precision, *picked)
+        return (Expected(y, precision.result(y, error, self.results(case)[0].dtype), picks),)
+
+    def quick(self) -> Iterable[Values]:
+        yield from shapes("rows cols", (1, 1), (3, 5), (64, 256), (65_539, 2), (2, 65_539))
+        if self.reduces:
+            # On each side of the widths of subgroups and workgroups.
+            yield from shapes("rows cols", (5, 31), (4, 33), (9, 64), (3, 129), (2, 1023), (3, 1025), (2, 4096))
+        yield from self.every_class({"rows": 13, "cols": 203})
+
+    def full(self) -> Iterable[Values]:
+        yield from shapes("rows cols", (2048, 4096), (3, 1_048_583))
+        yield {"rows": 1_048_583, "cols": 2049, "dtype": "bf16"}

@@ -1,0 +1,90 @@
+"""Argmax and top-k routing. Indices are judged by the values that they point at, so any of several ties is right."""
+
+from collections.abc import Iterable
+from typing import Any, ClassVar
+
+import numpy as np
+
+from seatrial.core.case import Case
+from seatrial.ops.base import Expected, Key, Op, Result, Values, shapes, size
+from seatrial.ops.bounds import Precision
+from seatrial.ops.operands import Tensor
+from seatrial.ops.rowwise import KEYS
+from seatrial.ops.sampling import sample_rows, take64
+from seatrial.ops.softmax import softmax
+
+# No NaN: runtimes disagree on where it sorts.
+_DATA_CLASSES = ("normal", "large", "negative", "tiny", "shifted", "outlier", "integers", "onehot")
+
+
+def _pointed_at(x: np.ndarray, ids: np.ndarray) -> np.ndarray:
+    """`x[row, ids[row]]`, and NaN for an index that is out of range or repeats within its row."""
+    valid = (ids >= 0) & (ids < x.shape[-1])
+    order = np.argsort(ids, axis=-1, kind="stable")
+    repeats = np.zeros(ids.shape, bool)
+    np.put_along_axis(repeats, order[:, 1:], np.diff(np.take_along_axis(ids, order, -1)) == 0, -1)
+    return np.where(valid & ~repeats, take64(np.take_along_axis(x, np.where(valid, ids, 0), -1)), np.nan)
+
+
+class Argmax(Op):
+    name = "argmax"
+    own_keys: ClassVar[dict[str, Key]] = KEYS
+    data_classes = (*_DATA_CLASSES, "masked", "inf")
+
+    def operands(self, case: Case) -> tuple[Any, ...]:
+        return (Tensor.of(case, (case["rows"], case["cols"])),)
+
+    def results(self, case: Case) -> tuple[Result, ...]:
+        return (Result("the value at ids", {"row": case["rows"]}, "i32"),)
+
+    def observe(self, inputs: tuple[Any, ...], outputs: tuple[np.ndarray, ...]) -> tuple[np.ndarray, ...]:
+        return (_pointed_at(inputs[0], outputs[0][:, None])[:, 0],)
+
+    def reference(self, case: Case, inputs: tuple[Any, ...], precision: Precision) -> tuple[Expected, ...]:
+        picks = sample_rows(inputs[0].shape)
+        largest = take64(inputs[0], picks).max(axis=-1)
+        return (Expected(largest, np.zeros(largest.shape), picks),)
+
+    def quick(self) -> Iterable[Values]:
+        yield from shapes("rows cols", (1, 1), (3, 5), (65, 33), (65_539, 3), (2, 128_256))
+        yield from shapes("rows cols", (9, 1025), (3, 65_539), data="onehot")
+        yield from self.every_class({"rows": 37, "cols": 203})
+
+    def full(self) -> Iterable[Values]:
+        yield {"rows": 16_747, "cols": 128_256, "dtype": "bf16"}
+
+
+class TopK(Op):
+    name = "top_k"
+    own_keys: ClassVar[dict[str, Key]] = {"rows": size(16), "cols": size(64), "k": size(2)}
+    data_classes = _DATA_CLASSES
+
+    def problem(self, values: Values) -> str | None:
+        return "k is more than cols" if values["k"] > values["cols"] else None
+
+    def operands(self, case: Case) -> tuple[Any, ...]:
+        return Tensor.of(case, (case["rows"], case["cols"])), case["k"]
+
+    def results(self, case: Case) -> tuple[Result, ...]:
+        axes = {"row": case["rows"], "slot": case["k"]}
+        return Result("weights", axes, case.dtype), Result("the value at ids", axes, "i32")
+
+    def observe(self, inputs: tuple[Any, ...], outputs: tuple[np.ndarray, ...]) -> tuple[np.ndarray, ...]:
+        return outputs[0], _pointed_at(inputs[0], outputs[1])
+
+    def reference(self, case: Case, inputs: tuple[Any, ...], precision: Precision) -> tuple[Expected, ...]:
+        picks = sample_rows(inputs[0].shape)
+        chosen = -np.sort(-take64(inputs[0], picks), axis=-1)[:, : case["k"]]
+        weights, error = softmax(chosen, precision)
+        return Expected(weights, precision.result(weights, error), picks), Expected(chosen, np.zeros_like(error), picks)
+
+    def quick(self) -> Iterable[Values]:
+        yield from shapes("rows cols k", (1, 1, 1), (1, 8, 2), (5, 4, 4), (33, 128, 8), (7, 385, 6), (65_539, 3, 2))
+        yield from shapes("rows cols k", (3, 65_539, 2), data="onehot")
+        yield from self.every_class({"rows": 37, "cols": 60, "k": 4})
+
+    def full(self) -> Iterable[Values]:
+        yield {"rows": 1_048_583, "cols": 2049, "k": 2, "dtype": "bf16"}
+
+
+OPS = (Argmax(), TopK())

@@ -1,0 +1,61 @@
+"""Softmax over the last axis."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from seatrial.ops.base import Values, shapes
+from seatrial.ops.bounds import FLOOR, Precision
+from seatrial.ops.rowwise import RowOp
+
+
+def exponentials(
+    x: np.ndarray, precision: Precision, x_error: np.ndarray | float = 0.0
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The probabilities, the error of each one's own exponential, and the relative error of their shared sum.
+
+    A row that holds only minus infinity gives zeros.
+    """
+    largest = x.max(axis=-1, keepdims=True)
+    largest = np.where(largest == -np.inf, 0.0, largest)
+    below = x - largest
+    p = np.exp(below)
+    total = p.sum(axis=-1, keepdims=True)
+    p /= np.where(total == 0, 1.0, total)
+    # exp is 2 ** (x * log2(e)). That product is rounded, either before or after the maximum is taken off.
+    exponent_error = x_error + precision.step * (4 * np.abs(below) + 2 * np.abs(largest)) + precision.function
+    own_error = np.where(p == 0, 0.0, p * np.expm1(np.minimum(exponent_error, 700)))
+    # Terms under the accumulator's last place can all be lost, which does not average out.
+    lost = (p * (p < 2 * precision.unit(precision.accumulator))).sum(axis=-1, keepdims=True)
+    # An online softmax rescales its sum whenever the maximum rises, which is about log(n) times.
+    rescaling = precision.function * (1 + np.sqrt(np.log(x.shape[-1])))
+    sum_error = precision.summing(x.shape[-1]) + lost + rescaling + precision.overflowing(total)
+    return p, own_error, sum_error
+
+
+def softmax(x: np.ndarray, precision: Precision, x_error: np.ndarray | float = 0.0) -> tuple[np.ndarray, np.ndarray]:
+    p, own_error, sum_error = exponentials(x, precision, x_error)
+    error = own_error + p * (sum_error + own_error.sum(axis=-1, keepdims=True) + 2 * precision.step)
+    return p, error + precision.held(p) + FLOOR
+
+
+class Softmax(RowOp):
+    name = "softmax"
+    data_classes = ("normal", "positive", "large", "negative", "shifted", "outlier", "masked", "zeros", "nan", "inf")
+    reduces = True
+
+    def rows(self, precision: Precision, *inputs: Any) -> tuple[np.ndarray, np.ndarray]:
+        return softmax(inputs[0], precision)
+
+    def quick(self) -> Iterable[Values]:
+        yield from super().quick()
+        for data in ("masked", "outlier", "nan"):
+            yield {"rows": 7, "cols": 4099, "data": data}
+        yield {"rows": 1, "cols": 131_072, "data": "positive"}
+
+    def bench(self) -> Iterable[Values]:
+        return shapes("rows cols", (256, 2048))
+
+
+OPS = (Softmax(),)
