@@ -1,12 +1,12 @@
 """Boils a stream of Records down to what a summary shows, in memory that does not grow with passing cases."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from seatrial.core.record import Record, Status
 from seatrial.core.units import plural
 from seatrial.results.folder import Run
+from seatrial.results.merge import gaps
 from seatrial.results.tally import Exit, Tally
 
 GROUP_LIMIT = 200
@@ -22,6 +22,15 @@ class Group:
     count: int = 0
     cases: list[str] = field(default_factory=list)
 
+    @property
+    def title(self) -> str:
+        first = self.first
+        name = first.op or " ".join(filter(None, (first.model, first.case))) or (first.cause or "").replace("_", " ")
+        place = (
+            f"{first.backend} as {first.target}" if first.backend and first.target else first.backend or first.target
+        )
+        return " on ".join(filter(None, (name, place))) or first.kind
+
 
 class Groups:
     """Groups Records that share backend, op, status, cause and fault."""
@@ -34,10 +43,12 @@ class Groups:
     def add(self, run: Run, record: Record) -> None:
         self.total += 1
         fault = str(record.details.get("fault"))
-        key = (record.backend, record.target, record.op, record.status, record.cause, fault, record.fails_run)
+        key: tuple[object, ...] = (record.backend, record.target, record.op, record.status, record.cause, fault)
         if record.op is None:
             # With no op to tie them together, two tests or two findings are two stories.
             key = (*key, record.kind, record.model, record.case or record.message)
+        elif not record.status.failed and record.cause is None:
+            key = (*key, str(record.details.get("flags")))
         if key not in self._groups:
             if len(self._groups) == GROUP_LIMIT:
                 self.left_out += 1
@@ -65,12 +76,13 @@ class Verdict:
 class Digest:
     def __init__(self, runs: Sequence[Run]) -> None:
         self.runs = runs
-        self.unfinished = [run for run in runs if run.info.finished is None]
+        self.gaps = gaps(runs)
         self.tally = Tally(devices_count=all(run.info.request.get("command") == "devices" for run in runs))
         self.failures = Groups()
         self.known_failures = Groups()
         self.warnings = Groups()
-        self.not_run: Counter[tuple[Status, str | None]] = Counter()
+        self.not_judged = Groups()
+        self._compared = all(run.info.request.get("command") == "compare" for run in runs)
 
     def add(self, run: Run, record: Record) -> None:
         self.tally.add(record)
@@ -79,17 +91,25 @@ class Digest:
         elif record.status is Status.WARNING:
             self.warnings.add(run, record)
         elif not record.status.judged:
-            self.not_run[record.status, record.cause] += 1
+            self.not_judged.add(run, record)
 
     @property
     def verdict(self) -> Verdict:
         tally = self.tally
         if tally.failures:
-            return Verdict("bad", plural(tally.failures, "failure"))
-        if self.unfinished:
-            return Verdict("unsure", "Unfinished: no failure so far")
+            regressions = tally.statuses[Status.REGRESSION] == tally.failures
+            return Verdict("bad", plural(tally.failures, "regression" if regressions else "failure"))
+        if self.gaps:
+            return Verdict("unsure", "Unfinished, with no failure so far")
         if tally.cut:
             return Verdict("unsure", f"Cut short: {plural(tally.cut, 'result')} over the time budget")
         if tally.exit_status is not Exit.OK:
             return Verdict("unsure", "Nothing was judged")
+        if self._compared:
+            unknown = tally.statuses[Status.UNKNOWN]
+            if unknown:
+                return Verdict("unsure", f"No regression found, and {unknown:,} unknown")
+            return Verdict("good", "No regressions")
+        if tally.statuses[Status.WARNING]:
+            return Verdict("good", f"No failures, and {plural(tally.statuses[Status.WARNING], 'warning')}")
         return Verdict("good", "No new failures" if self.known_failures.total else "No failures")

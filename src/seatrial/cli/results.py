@@ -1,0 +1,98 @@
+"""The commands that read stored runs: `report`, `compare`, `history` and `merge`."""
+
+import math
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from seatrial.cli import options
+from seatrial.core.errors import UsageError
+
+
+def _percent(text: str) -> float:
+    try:
+        value = float(str(text).strip().removesuffix("%"))
+    except ValueError:
+        value = math.nan
+    if not 0 <= value <= 1e6:
+        raise typer.BadParameter("it must be a percentage of 0 or more, such as 5 or 2.5%.")
+    return value
+
+
+Runs = Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders, or folders of them.")]
+Threshold = Annotated[
+    float | None,
+    typer.Option(
+        metavar="PERCENT", parser=_percent, help="The least change that counts. Default: 5, and 2 on a GPU's clock."
+    ),
+]
+
+
+def report(
+    runs: Runs,
+    format: Annotated[
+        str | None,
+        typer.Option(metavar="html|md|csv|junit|hud", help="Default: by the suffix of --out, or else html."),
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Default: report.html for HTML, and else standard output.")
+    ] = None,
+) -> None:
+    """Render or export stored runs."""
+    from seatrial.report.formats import write_report
+
+    write_report(runs, format, out)
+
+
+def compare(
+    runs: Annotated[
+        list[Path] | None,
+        typer.Argument(metavar="[BASELINE CANDIDATE]", help="Two runs, or two folders of runs.", show_default=False),
+    ] = None,
+    threshold: Threshold = None,
+    noise: Annotated[
+        float | None,
+        typer.Option(metavar="PERCENT", parser=_percent, help="Stored runs: the noise to assume between processes."),
+    ] = None,
+    across_devices: Annotated[
+        bool, typer.Option("--across-devices", help="Rank timings from different devices or clocks.")
+    ] = False,
+    fail_on_vanished: Annotated[
+        bool, typer.Option("--fail-on-vanished", help="A case that was right and has no verdict now is a regression.")
+    ] = False,
+    out: options.Out = None,
+    json: options.Json = False,
+) -> None:
+    """Say whether a candidate is worse than a baseline: two stored runs, or two backends run in turns."""
+    from seatrial.results.compare.verdicts import Rules
+    from seatrial.runner import review
+
+    rules = Rules(threshold, noise, across_devices, fail_on_vanished)
+    if len(runs or ()) != 2:
+        raise UsageError("compare takes two runs, or --backend twice. The first is the baseline.")
+    assert runs
+    raise typer.Exit(review.compare(runs[0], runs[1], rules, out, json))
+
+
+def history(
+    folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="Runs are found at any depth.")],
+    threshold: Threshold = None,
+    fail_within: Annotated[
+        int, typer.Option(min=0, metavar="RUNS", help="Exit 1 for a turn for the worse in the last so many runs.")
+    ] = 0,
+    out: options.Out = None,
+    json: options.Json = False,
+) -> None:
+    """Show each case's trend over many runs, and the commits at which it changed."""
+    from seatrial.results.compare.verdicts import Rules
+    from seatrial.runner import review
+
+    raise typer.Exit(review.history(folder, Rules(threshold), fail_within, out, json))
+
+
+def merge(runs: Runs, out: options.Out = None, json: options.Json = False) -> None:
+    """Join runs of one commit, such as shards, into one."""
+    from seatrial.runner import review
+
+    raise typer.Exit(review.merge(runs, out, json))

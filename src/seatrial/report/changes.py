@@ -1,0 +1,62 @@
+"""What `compare` and `history` show on a terminal: the most pressing lines first, then the verdict."""
+
+import sys
+from collections import Counter
+
+from rich.console import Console
+from rich.text import Text
+
+from seatrial.core.record import Record, Status
+from seatrial.core.text import printable
+from seatrial.core.units import plural
+from seatrial.report.sections import Shortlist
+from seatrial.results.tally import Tally
+
+_QUIET_LINES = 25
+"""Of results that call for nothing, only so many are listed."""
+_STYLES = {Status.PASS: "green", Status.WARNING: "yellow", Status.UNKNOWN: "magenta"}
+
+
+class ChangesView:
+    all_well = "No regression found"
+
+    def __init__(self, json: bool) -> None:
+        self._console = Console(file=sys.stderr if json else sys.stdout, soft_wrap=True, highlight=False)
+        self._records = Shortlist()
+        self._bases: Counter[str] = Counter()
+
+    def add(self, record: Record, stored_earlier: bool = False) -> None:
+        self._records.add(record, abs(record.metrics.get("change_percent", 0)))
+        if basis := record.details.get("basis"):
+            self._bases[basis] += 1
+
+    def finish(self, tally: Tally, complete: bool) -> None:
+        shown = quiet = 0
+        for record in self._records:
+            quiet += record.cause in (None, "too_noisy", "too_few_runs") and not record.status.failed
+            if quiet <= _QUIET_LINES or record.case is None:
+                shown += 1
+                self._show(record)
+        if shown < self._records.total:
+            self.say(f"The report has {self._records.total - shown:,} more.")
+        if self._bases:
+            self.say(f"\nMost intervals rest on {self._bases.most_common(1)[0][0]}. They hold together at 95%.")
+        counts = [f"{tally.statuses[status]:,} {status}" for status in Status if tally.statuses[status]]
+        verdict = self.all_well if tally.judged else "Nothing could be judged"
+        if tally.failures:
+            verdict = plural(tally.failures, "regression" if tally.statuses[Status.REGRESSION] else "failure")
+        self.say(f"{'' if complete else 'Unfinished. '}{verdict}: {', '.join(counts) or 'no results'}.")
+
+    def _show(self, record: Record) -> None:
+        device = record.device if "trend" in record.details or "flips" in record.details else None
+        name = "  ".join(filter(None, (record.model, record.case, record.backend, device)))
+        style = "bold red" if record.status.failed else _STYLES.get(record.status, "dim")
+        self._console.print(Text.assemble((f"{record.status:<11}", style), _line(name)))
+        self._console.print(Text(" " * 11 + _line(record.message)))
+
+    def say(self, line: str) -> None:
+        self._console.print(Text(printable(line)))
+
+
+def _line(text: str) -> str:
+    return " ".join(printable(text).split())

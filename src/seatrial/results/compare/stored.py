@@ -1,0 +1,142 @@
+"""Compares stored runs. A side is one run, or several: shards add cases, and repeats add processes."""
+
+import math
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import msgspec
+
+from seatrial.core.record import Record
+from seatrial.results.compare import intervals, verdicts
+from seatrial.results.compare.measures import family, is_right, measured
+from seatrial.results.compare.verdicts import Rules
+from seatrial.results.folder import Run
+
+# The least noise between processes that is assumed, as a standard deviation in percent.
+HOST_NOISE_PERCENT = 5.0
+DEVICE_NOISE_PERCENT = 1.0
+MEMORY_NOISE_PERCENT = 0.5
+
+_Key = tuple[str | None, ...]
+
+
+@dataclass
+class _Result:
+    """All that one side holds for one case on one device."""
+
+    record: Record
+    """The one that speaks for the case: a failure if there is one, else one with timings."""
+    values: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    wander: dict[str, float] = field(default_factory=dict)
+
+    def add(self, record: Record) -> None:
+        if _weight(record) > _weight(self.record):
+            self.record = record
+        if verdicts.unlike(self.record, record):
+            return
+        for metric in measured(record):
+            self.values[metric].append(record.metrics[metric])
+            self.wander[metric] = max(self.wander.get(metric, 0), intervals.wander(record.samples.get(metric, ())))
+
+
+def _weight(record: Record) -> tuple[bool, ...]:
+    return (record.fails_run, record.status.failed, bool(measured(record)), record.status.judged)
+
+
+def _read(runs: Sequence[Run]) -> dict[_Key, dict[str | None, _Result]]:
+    side: dict[_Key, dict[str | None, _Result]] = defaultdict(dict)
+    for run in runs:
+        for record in run.records():
+            if record.kind == "compare" or (record.kind == "finding" and not record.status.failed):
+                continue
+            # A case's check and its timing are one story.
+            kind = "check" if record.kind == "bench" else record.kind
+            name = record.case or (record.cause if kind == "finding" else None)
+            devices = side[record.backend, kind, record.target, record.model, name]
+            if record.device not in devices:
+                devices[record.device] = _Result(record)
+            devices[record.device].add(record)
+            record.samples = {}
+    return side
+
+
+def _pairs(baseline: Sequence[Run], candidate: Sequence[Run]) -> Iterator[tuple[_Result | None, _Result | None]]:
+    old, new = _read(baseline), _read(candidate)
+    old_names, new_names = {key[0] for key in old} - {None}, {key[0] for key in new} - {None}
+    if len(old_names) == len(new_names) == 1:
+        # Runs of one backend each are of the same thing under two names, such as old.py and new.py.
+        (name,) = new_names
+        old = {(key[0] and name, *key[1:]): devices for key, devices in old.items()}
+    for key in new | old:
+        before, after = old.get(key, {}), new.get(key, {})
+        for device in [device for device in after if device in before]:
+            yield before.pop(device), after.pop(device)
+        if len(before) == len(after) == 1:
+            yield before.popitem()[1], after.popitem()[1]
+        yield from ((result, None) for result in before.values())
+        yield from ((None, result) for result in after.values())
+
+
+def compare_runs(baseline: Sequence[Run], candidate: Sequence[Run], rules: Rules) -> Iterator[Record]:
+    right: Counter[str | None] = Counter()
+    new: Counter[str | None] = Counter()
+    timed: list[tuple[_Result, _Result]] = []
+    for before, after in _pairs(baseline, candidate):
+        if record := verdicts.verdict_change(before and before.record, after and after.record, rules):
+            # A failure that a log no longer shows has not vanished: it is gone.
+            if after or record.details["trial"] != "finding":
+                yield record
+        elif after and is_right(after.record.status) and after.record.kind != "device":
+            (right if before else new)[after.record.backend] += 1
+            if before and _shared(before, after):
+                timed.append((before, after))
+            elif before and before.values:
+                yield _timing_vanished(before.record, after.record, rules)
+    yield from _compare_timings(timed, rules)
+    for backend in right | new:
+        yield verdicts.unchanged(backend, right[backend], new[backend])
+
+
+def _timing_vanished(before: Record, after: Record, rules: Rules) -> Record:
+    record = verdicts.verdict_change(before, None, rules)
+    assert record is not None
+    return msgspec.structs.replace(record, backend=after.backend, message="Vanished: it is right, but was not timed.")
+
+
+def _shared(before: _Result, after: _Result) -> list[str]:
+    return [metric for metric in after.values if metric in before.values]
+
+
+def _compare_timings(timed: list[tuple[_Result, _Result]], rules: Rules) -> Iterator[Record]:
+    moves: dict[_Key, list[float]] = defaultdict(list)
+    for before, after in timed:
+        for metric in _shared(before, after):
+            ratio = statistics.median(after.values[metric]) / statistics.median(before.values[metric])
+            moves[after.record.backend, after.record.device, metric].append(math.log(ratio))
+    scatter = {key: intervals.scatter(ratios) for key, ratios in moves.items()}
+    tests = sum(map(len, moves.values()))
+    for before, after in timed:
+        changes, noises = [], []
+        for metric in _shared(before, after):
+            seen = max(before.wander[metric], after.wander[metric])
+            if rules.noise_percent is None:
+                seen = max(seen, scatter[after.record.backend, after.record.device, metric])
+            noises.append(max(seen, _least_noise_percent(metric, after.record, rules) / 100))
+            level = statistics.geometric_mean(before.values[metric])
+            estimate = intervals.unpaired(before.values[metric], after.values[metric], noises[-1])
+            changes.append(estimate.change(metric, level, rules.threshold(metric, after.record, level), tests))
+        old, new = before.values[changes[0].metric], after.values[changes[0].metric]
+        basis = f"{len(old)} and {len(new)} stored processes, assuming {noises[0]:.1%} noise between processes"
+        record = verdicts.measured_change(before.record, after.record, changes, basis, rules)
+        record.samples = {f"baseline_{changes[0].metric}": old, f"candidate_{changes[0].metric}": new}
+        yield record
+
+
+def _least_noise_percent(metric: str, record: Record, rules: Rules) -> float:
+    if family(metric) == "memory":
+        return MEMORY_NOISE_PERCENT
+    if rules.noise_percent is not None:
+        return rules.noise_percent
+    return DEVICE_NOISE_PERCENT if verdicts.on_device_clock(metric, record) else HOST_NOISE_PERCENT

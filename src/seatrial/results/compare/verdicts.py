@@ -1,0 +1,155 @@
+"""The rules that turn two sides' results for one case into a `compare` Record."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from seatrial.core.record import Record, Status
+from seatrial.core.units import plural
+from seatrial.results.compare.measures import Change, family, is_right
+
+VANISHED = "vanished"
+NOT_COMPARABLE = "not_comparable"
+_CAUSES = {"time": "slower", "throughput": "slower", "memory": "more_memory"}
+_MEMORY_RESOLUTION_BYTES = 256 << 10
+# What makes two timings different things, by the key in `details`.
+_CONDITIONS = ("clock", "cache")
+
+
+@dataclass(frozen=True)
+class Rules:
+    threshold_percent: float | None = None
+    noise_percent: float | None = None
+    across_devices: bool = False
+    fail_on_vanished: bool = False
+
+    def threshold(self, metric: str, record: Record, baseline: float) -> float:
+        """The smallest change that matters, in percent."""
+        percent = self.threshold_percent
+        if percent is None:
+            percent = 2.0 if on_device_clock(metric, record) else 5.0
+        if family(metric) == "memory":
+            # Allocators round, so a few pages on a small case are no change.
+            return max(percent, 100 * _MEMORY_RESOLUTION_BYTES / baseline)
+        return percent
+
+
+def on_device_clock(metric: str, record: Record) -> bool:
+    """Whether the metric comes from an accelerator's own clock, which the host's load does not disturb."""
+    details = record.details
+    accelerated = details.get("device_kind") not in ("cpu", "software")
+    return metric == "device_us" and accelerated and details.get("clock", "host") != "host"
+
+
+def unlike(before: Record, after: Record) -> str | None:
+    """Why the two timings are not of the same thing, if they are not."""
+    sides = [("device", before.device, after.device)]
+    sides += [(name, before.details.get(name), after.details.get(name)) for name in _CONDITIONS]
+    found = [f"{name}s ({old or 'not stated'}; {new or 'not stated'})" for name, old, new in sides if old != new]
+    return f"different {' and '.join(found)}" if found else None
+
+
+def _record(before: Record | None, after: Record | None, status: Status, cause: str | None, message: str) -> Record:
+    subject = after or before
+    assert subject is not None
+    details: dict[str, Any] = {"trial": subject.kind}
+    for name, side in (("baseline", before), ("candidate", after)):
+        if side:
+            details[name] = {"backend": side.backend, "device": side.device, "status": side.status.value}
+    if after and after.status.failed:
+        details |= {
+            key: after.details[key] for key in ("fault", "where", "error_map", "output") if key in after.details
+        }
+    return Record(
+        kind="compare",
+        backend=subject.backend,
+        device=subject.device,
+        op=subject.op,
+        case=subject.case,
+        model=subject.model,
+        target=subject.target,
+        status=status,
+        cause=cause,
+        message=message,
+        details=details,
+    )
+
+
+def verdict_change(before: Record | None, after: Record | None, rules: Rules) -> Record | None:
+    """The Record for a case that is not right on both sides. None if it ran on neither, or is right on both."""
+    was_right = before is not None and is_right(before.status)
+    if after is None:
+        if before is None or not before.status.judged:
+            return None
+        status = Status.REGRESSION if rules.fail_on_vanished and was_right else Status.UNKNOWN
+        return _record(before, None, status, VANISHED, f"Vanished: it was {before.status}, and now has no result.")
+    was = f"was {before.status}" if before else "is new"
+    now = f"It {was}, and is now {after.status}" + (f": {after.message}" if after.message else ".")
+    if after.status.failed:
+        if before and before.status.failed:
+            return _record(before, after, Status.UNKNOWN, "still_failing", now)
+        if after.fails_run:
+            return _record(before, after, Status.REGRESSION, after.cause or "broke", now)
+        return _record(before, after, Status.UNKNOWN, "known_failure", now)
+    if is_right(after.status):
+        if before is None or was_right:
+            return None
+        return _record(before, after, Status.PASS, "fixed", f"It {was}, and is now right.")
+    if before is None or not before.status.judged:
+        return None
+    if was_right and (after.status is Status.UNSUPPORTED or rules.fail_on_vanished):
+        return _record(before, after, Status.REGRESSION, "no_longer_runs", now)
+    return _record(before, after, Status.UNKNOWN, "no_longer_runs", now)
+
+
+def undecided(before: Record | None, after: Record | None, cause: str | None, message: str) -> Record:
+    return _record(before, after, Status.UNKNOWN, cause, message)
+
+
+def measured_change(before: Record, after: Record, changes: Sequence[Change], basis: str, rules: Rules) -> Record:
+    """The Record for a case that is right on both sides. The first change is of its main metric."""
+    lead = next((change for change in changes if change.outcome == "worse"), changes[0])
+    difference = unlike(before, after)
+    status: Status
+    if difference and not rules.across_devices:
+        changes = [msgspec.structs.replace(change, outcome="unknown") for change in changes]
+        status, cause = Status.UNKNOWN, NOT_COMPARABLE
+        message = f"Not ranked, as the sides have {difference}; --across-devices ranks them. {lead}."
+    else:
+        threshold = f"{lead.threshold_percent:.3g}%"
+        status, cause, opening = {
+            "worse": (Status.REGRESSION, _CAUSES[family(lead.metric) or "time"], "Worse"),
+            "better": (Status.PASS, "improved", "Better"),
+            "same": (Status.PASS, None, f"No worse by {threshold}"),
+            "unknown": (Status.UNKNOWN, "too_noisy", f"Cannot tell if it is {threshold} worse"),
+        }[lead.outcome]
+        message = f"{opening}: {lead}." + (f" The sides have {difference}." if difference else "")
+    record = _record(before, after, status, cause, message)
+    record.details |= {"basis": basis, "changes": msgspec.to_builtins([lead, *(c for c in changes if c is not lead)])}
+    record.metrics = {
+        "change_percent": lead.percent,
+        "change_low_percent": lead.low_percent,
+        "change_high_percent": lead.high_percent,
+    }
+    for change in changes:
+        record.metrics |= {f"baseline_{change.metric}": change.baseline, f"candidate_{change.metric}": change.candidate}
+        if change.metric == "device_us" and (flops := after.metrics.get("flops")):
+            record.metrics["baseline_tflop_s"] = flops / change.baseline / 1e6
+            record.metrics["candidate_tflop_s"] = flops / change.candidate / 1e6
+    return record
+
+
+def unchanged(backend: str | None, right: int, new: int) -> Record:
+    """One Record for all the verdicts that held, so that those that did not stand out."""
+    parts = [f"{plural(right, 'case')} right on both sides"] * bool(right) + [f"{new:,} new and right"] * bool(new)
+    return Record(
+        kind="compare",
+        backend=backend,
+        # Cases that only the candidate has were compared with nothing.
+        status=Status.PASS if right else Status.UNKNOWN,
+        cause=None if right else "nothing_in_common",
+        message=f"Verdicts: {', and '.join(parts)}.",
+        metrics={"unchanged_cases": right, "new_cases": new},
+    )

@@ -1,0 +1,29 @@
+"""CSV: one row a Record, and one column a metric."""
+
+import csv
+from collections.abc import Sequence
+from typing import TextIO
+
+from seatrial.core.text import printable
+from seatrial.results.folder import Run
+
+_FIELDS = ("kind", "backend", "device", "op", "case", "model", "target", "status", "phase", "cause", "message", "text")
+
+
+def _cell(text: object) -> str:
+    """A spreadsheet runs a cell that starts like a formula, so such text gets a leading apostrophe."""
+    cell = "" if text is None else printable(str(text))
+    return f"'{cell}" if cell.startswith("\t") or cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+
+
+def write_csv(runs: Sequence[Run], out: TextIO) -> None:
+    metrics = sorted({name for run in runs for record in run.records() for name in record.metrics})
+    fixed = ["run", "commit", *_FIELDS, "clock"]
+    # Quoting all text keeps it in its cell even where a spreadsheet splits on semicolons.
+    writer = csv.writer(out, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
+    writer.writerow([*fixed, *(f"metric_{name}" if name in fixed else _cell(name) for name in metrics)])
+    for run in runs:
+        origin = [_cell(run.path.resolve().name), _cell(run.info.commit)]
+        for record in run.records():
+            texts = [*(getattr(record, name) for name in _FIELDS), record.details.get("clock")]
+            writer.writerow([*origin, *map(_cell, texts), *(record.metrics.get(name, "") for name in metrics)])

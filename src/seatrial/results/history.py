@@ -1,0 +1,198 @@
+"""Follows each case on each device through many runs, and finds where its level or its verdict changed."""
+
+import math
+from array import array
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from itertools import pairwise
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from seatrial.core.errors import UsageError
+from seatrial.core.record import Record, Status
+from seatrial.core.units import plural
+from seatrial.results.compare.measures import is_right, measured, signed, spell, worse_sign
+from seatrial.results.compare.verdicts import Rules
+from seatrial.results.folder import Run
+
+SHORTEST_LEVEL = 3
+"""A level must hold for this many runs. Anything shorter is a spike."""
+POINTS_KEPT = 240
+_PENALTY = 4
+"""Times the log of the number of runs, in units of the noise's variance. BIC's 2 finds steps in pure noise."""
+
+
+@dataclass
+class _Series:
+    runs: array = field(default_factory=lambda: array("i"))
+    values: array = field(default_factory=lambda: array("d"))
+
+
+@dataclass
+class _Track:
+    """One case on one device."""
+
+    latest: Record
+    latest_run: int = -1
+    verdict: Status | None = None
+    flips: list[tuple[int, int, Status, Status]] = field(default_factory=list)
+    """The runs on each side of each change of verdict, and the two verdicts."""
+    runs: int = 0
+    series: dict[tuple[str, str], _Series] = field(default_factory=dict)
+    """By metric and by how it was timed: a new clock starts a new series."""
+
+
+def started(run: Run) -> datetime:
+    try:
+        moment = datetime.fromisoformat(run.info.started)
+    except ValueError:
+        return datetime.fromtimestamp((run.path / "run.json").stat().st_mtime, UTC)
+    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+
+
+class History:
+    def __init__(self, rules: Rules, fail_within: int = 0) -> None:
+        self._rules = rules
+        self._fail_within = fail_within
+        self._runs: list[dict[str, Any]] = []
+        self._tracks: dict[tuple[str | None, ...], _Track] = {}
+
+    @property
+    def run_count(self) -> int:
+        return len(self._runs)
+
+    def add(self, run: Run) -> None:
+        """Takes the runs oldest first. A damaged one raises UsageError and leaves no trace."""
+        records: dict[tuple[str | None, ...], Record] = {}
+        for record in run.records():
+            if record.kind in ("check", "bench", "llm") and record.status not in (Status.SKIPPED, Status.UNKNOWN):
+                key = (record.backend, record.device, record.target, record.model, record.case)
+                if not (key in records and records[key].status.failed):
+                    records[key] = record
+        index = len(self._runs)
+        self._runs.append({"run": run.path.name, "commit": run.info.commit, "started": run.info.started})
+        for key, record in records.items():
+            if key not in self._tracks:
+                self._tracks[key] = _Track(record)
+            _extend(self._tracks[key], record, index)
+
+    def trends(self) -> Iterator[Record]:
+        """A Record for each series, and one for each case whose verdict changed or is a failure."""
+        for track in self._tracks.values():
+            if track.flips or track.latest.status.failed:
+                yield self._verdicts(track)
+            for (metric, conditions), series in track.series.items():
+                yield self._trend(track, metric, conditions, series)
+
+    def _between(self, before: int, after: int) -> dict[str, Any]:
+        return {**self._runs[after], "previous_commit": self._runs[before]["commit"]}
+
+    def _verdicts(self, track: _Track) -> Record:
+        flips = [{**self._between(a, b), "from": old.value, "to": new.value} for a, b, old, new in track.flips]
+        message = f"It has been {track.verdict} in all of {plural(track.runs, 'run')}."
+        if flips:
+            message = f"It went from {flips[-1]['from']} to {track.verdict} {_place(flips[-1])}"
+            message += f"; its verdict has changed {len(flips)} times." if len(flips) > 1 else "."
+        status = Status.PASS if track.verdict is Status.PASS else Status.WARNING
+        if status is Status.WARNING and flips and self._recent(track.flips[-1][1]):
+            status = Status.REGRESSION
+        return _record(
+            track.latest, status, "verdict_changed" if flips else "still_failing", message, flips=flips[-20:]
+        )
+
+    def _recent(self, run: int) -> bool:
+        return run >= len(self._runs) - self._fail_within
+
+    def _trend(self, track: _Track, metric: str, conditions: str, series: _Series) -> Record:
+        values = np.asarray(series.values)
+        threshold = self._rules.threshold(metric, track.latest, float(values[-1]))
+        edges = [0, *change_points(values, threshold), len(values)]
+        levels = [float(np.median(values[start:end])) for start, end in pairwise(edges)]
+        steps = [
+            {"index": edge, "percent": 100 * (new / old - 1), **self._between(series.runs[edge - 1], series.runs[edge])}
+            for edge, (old, new) in zip(edges[1:-1], pairwise(levels), strict=True)
+        ]
+        level, runs = spell(metric, levels[-1]), plural(len(values), "run")
+        cause = None
+        if len(values) < 2 * SHORTEST_LEVEL:
+            status, cause = Status.UNKNOWN, "too_few_runs"
+            message = f"{metric} is about {level} over {runs}; finding a change takes {2 * SHORTEST_LEVEL}."
+        elif not steps:
+            status, message = Status.PASS, f"{metric} shows no step over {runs}, at {level}."
+        else:
+            sign = worse_sign(metric)
+            # A partial recovery is still worse than the best that the case has done.
+            lost = max(sign * math.log(levels[-1] / earlier) for earlier in levels) > math.log1p(threshold / 100)
+            status, cause = (Status.WARNING, "worse") if lost else (Status.PASS, "improved")
+            if lost and sign * steps[-1]["percent"] > 0 and self._recent(series.runs[edges[-2]]):
+                status = Status.REGRESSION
+            message = f"{metric} moved {signed(steps[-1]['percent'])} {_place(steps[-1])}, "
+            message += f"from {spell(metric, levels[-2])} to {level}"
+            message += f"; it has stepped {len(steps)} times in {runs}." if len(steps) > 1 else "."
+        trend = {"metric": metric, "runs": len(values), "levels": levels, "steps": steps, "timed": conditions}
+        trend |= {"first": self._runs[series.runs[0]], "last": self._runs[series.runs[-1]]}
+        record = _record(track.latest, status, cause, message, trend=trend)
+        record.metrics = {metric: levels[-1], "runs": len(values)}
+        record.samples = {metric: _thinned(values)}
+        return record
+
+
+def _extend(track: _Track, record: Record, run: int) -> None:
+    verdict = Status.PASS if is_right(record.status) else record.status
+    if track.verdict and verdict is not track.verdict:
+        track.flips.append((track.latest_run, run, track.verdict, verdict))
+    track.latest, track.latest_run, track.verdict = record, run, verdict
+    track.runs += 1
+    if metrics := measured(record):
+        conditions = f"{record.details.get('clock', 'host')} clock, {record.details.get('cache', 'warm')} cache"
+        for metric in metrics:
+            if (series := track.series.get((metric, conditions))) is None:
+                series = track.series[metric, conditions] = _Series()
+            series.runs.append(run)
+            series.values.append(record.metrics[metric])
+
+
+def _record(subject: Record, status: Status, cause: str | None, message: str, **details: Any) -> Record:
+    fresh: dict[str, Any] = {"metrics": {}, "samples": {}, "text": None, "phase": None, "details": details}
+    return msgspec.structs.replace(subject, kind="compare", status=status, cause=cause, message=message, **fresh)
+
+
+def _place(step: dict[str, Any]) -> str:
+    commit, previous = step["commit"], step["previous_commit"]
+    if commit and previous and commit != previous:
+        return f"at commit {commit[:12]} (after {previous[:12]})"
+    return f"in run {step['run']}" + (f", with no change of commit ({commit[:12]})" if commit and previous else "")
+
+
+def _thinned(values: np.ndarray) -> list[float]:
+    """At most POINTS_KEPT of the values, evenly spaced, with the first and the last."""
+    return values[np.linspace(0, len(values) - 1, min(len(values), POINTS_KEPT)).round().astype(int)].tolist()
+
+
+def change_points(values: Sequence[float] | np.ndarray, threshold_percent: float) -> list[int]:
+    """The positions at which a new level starts, by ruptures' PELT on the logs. Smaller steps are dropped."""
+    try:
+        from ruptures import KernelCPD
+    except ImportError as error:
+        raise UsageError("`history` needs the ruptures package: pip install ruptures.") from error
+
+    logs, threshold = np.log(values), math.log1p(threshold_percent / 100)
+    if len(logs) < 2 * SHORTEST_LEVEL or np.ptp(logs) <= threshold:
+        return []
+    # Least squares would make a level of one slow run, so a run that is far from both its neighbours takes their value.
+    noise = max(1.05 * float(np.median(np.abs(np.diff(logs)))), threshold / 20, 1e-6)
+    padded = np.concatenate([logs[2:3], logs, logs[-3:-2]])
+    middle = np.sort([padded[:-2], logs, padded[2:]], axis=0)[1]
+    signal = np.where(np.abs(logs - middle) > 3 * noise, middle, logs)
+    noise = max(noise, float(np.std(np.clip(np.diff(signal), -5 * noise, 5 * noise))) / math.sqrt(2))
+    search = KernelCPD("linear", min_size=SHORTEST_LEVEL).fit((signal - signal.mean()) / noise)
+    edges = [0, *map(int, search.predict(pen=_PENALTY * math.log(max(len(logs), 100))))]
+    while len(edges) > 2:
+        steps = np.abs(np.diff([np.median(logs[start:end]) for start, end in pairwise(edges)]))
+        if steps.min() > threshold:
+            break
+        del edges[int(steps.argmin()) + 1]
+    return edges[1:-1]

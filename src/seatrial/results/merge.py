@@ -1,0 +1,89 @@
+"""Finds runs, and joins several, such as the shards of a CI matrix, into one."""
+
+import os
+import re
+import shutil
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from seatrial.core.errors import UsageError
+from seatrial.core.record import Record
+from seatrial.results.folder import Run, RunWriter
+
+FILE_KEYS = ("log", "repro")
+"""The keys of `details` that hold a path in the run folder."""
+
+
+def run_folders(path: Path) -> list[Path]:
+    """The run at `path`, or else all the runs under it."""
+    if not path.is_dir():
+        return [path]
+    found = []
+    for folder, children, files in os.walk(path):
+        if "run.json" in files:
+            found.append(Path(folder))
+            children.clear()
+    if not found:
+        raise UsageError(f"{path} is not a run: there is no run.json in it or under it.")
+    return sorted(found)
+
+
+def find_runs(paths: Iterable[Path]) -> list[Run]:
+    """Each run once, however often it is named."""
+    runs = (Run(folder) for path in paths for folder in run_folders(path))
+    return list({run.path.resolve(): run for run in runs}.values())
+
+
+def file_in(run: Run, name: object) -> Path | None:
+    """The file that a Record names, if it is there. Records are foreign input, so nothing outside the run counts."""
+    try:
+        path = (run.path / name).resolve() if isinstance(name, str) else None
+        return path if path and path.is_relative_to(run.path.resolve()) and path.is_file() else None
+    except (OSError, ValueError, RuntimeError):
+        return None
+
+
+def gaps(runs: Sequence[Run]) -> list[str]:
+    """What is known to be absent from these runs, in sentences."""
+    found = [f"The run {run.path.resolve().name} is unfinished." for run in runs if run.info.finished is None]
+    shards: dict[int, set[int]] = defaultdict(set)
+    for run in runs:
+        if shard := re.fullmatch(r"(\d{1,4})/(\d{1,4})", str(run.info.request.get("shard"))):
+            shards[int(shard[2])].add(int(shard[1]))
+        if isinstance(inherited := run.info.request.get("gaps"), list):
+            found += map(str, inherited)
+    # One shard alone is shown as what it is. Several claim to be the whole.
+    if len(runs) > 1:
+        for count, present in shards.items():
+            found += [f"Shard {index}/{count} is missing." for index in range(1, count + 1) if index not in present]
+    return found
+
+
+def merged(runs: Sequence[Run], into: RunWriter) -> Iterator[Record]:
+    """Copies each run's logs and repros to `parts/N/`, and gives its Records with their paths mended."""
+    devices = set()
+    for number, run in enumerate(runs, 1):
+        part = f"parts/{number}"
+        try:
+            shutil.copytree(run.path, into.path / part, symlinks=True, ignore=_not_copied)
+        except OSError as error:
+            raise UsageError(f"cannot copy {run.path} to {into.path}: {error}.") from error
+        for record in run.records():
+            if record.kind == "device":
+                # Every shard describes its device.
+                if (seen := (record.backend, record.device, record.target, record.status)) in devices:
+                    continue
+                devices.add(seen)
+            yield moved(record, part)
+
+
+def moved(record: Record, folder: str) -> Record:
+    """The Record, for a run that holds its old run's files in `folder`."""
+    for key in FILE_KEYS:
+        if isinstance(record.details.get(key), str):
+            record.details[key] = f"{folder}/{record.details[key]}"
+    return record
+
+
+_not_copied = shutil.ignore_patterns("results.jsonl", "report.html", ".lock")

@@ -1,0 +1,175 @@
+"""Stored runs compared: verdicts, timings, and what cannot be told."""
+
+import math
+
+import numpy as np
+import pytest
+from stored_runs import CASE, bench, check, printed, seatrial, store
+
+from seatrial.core.record import Record, Status
+from seatrial.results.compare import intervals
+from seatrial.results.compare.measures import changes_in
+from seatrial.results.compare.stored import compare_runs
+from seatrial.results.compare.verdicts import Rules
+
+
+@pytest.fixture
+def compare(tmp_path_factory):
+    def run(baseline, candidate, **rules):
+        """Each side is a list of runs, and each run a list of Records. Gives the Records that are about a case."""
+        folder = tmp_path_factory.mktemp("sides")
+        old = [store(folder / f"old{index}", records) for index, records in enumerate(baseline)]
+        new = [store(folder / f"new{index}", records) for index, records in enumerate(candidate)]
+        return [record for record in compare_runs(old, new, Rules(**rules)) if record.case]
+
+    return run
+
+
+def outcomes(records):
+    return [(record.status.value, record.cause) for record in records]
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "expected"),
+    [
+        ("pass", "pass", []),
+        ("pass", "warning", []),
+        ("pass", "wrong", [("regression", "broke")]),
+        ("pass", "hang", [("regression", "broke")]),
+        ("pass", "unsupported", [("regression", "no_longer_runs")]),
+        ("pass", "skipped", [("unknown", "no_longer_runs")]),
+        ("pass", None, [("unknown", "vanished")]),
+        ("wrong", "pass", [("pass", "fixed")]),
+        ("wrong", "crash", [("unknown", "still_failing")]),
+        ("wrong", "unsupported", [("unknown", "no_longer_runs")]),
+        ("unsupported", "wrong", [("regression", "broke")]),
+        ("unsupported", None, []),
+        (None, "wrong", [("regression", "broke")]),
+        (None, "pass", []),
+    ],
+)
+def test_a_change_of_verdict(compare, before, after, expected):
+    assert outcomes(compare([[check(before)] if before else []], [[check(after)] if after else []])) == expected
+
+
+def test_vanishing_fails_on_request(compare):
+    assert outcomes(compare([[check()]], [[]], fail_on_vanished=True)) == [("regression", "vanished")]
+
+
+def test_a_timing_that_vanished_is_reported(compare):
+    assert outcomes(compare([[check(), bench(100)]], [[check()]])) == [("unknown", "vanished")]
+
+
+def test_a_listed_failure_is_no_regression(compare):
+    listed = check("wrong", details={"known_failure": "tracked"})
+    assert outcomes(compare([[check()]], [[listed]])) == [("unknown", "known_failure")]
+
+
+def test_a_wrong_result_is_never_called_faster(compare):
+    (record,) = compare([[check(), bench(100)]], [[check(), bench(1, status="wrong")]])
+    assert record.status is Status.REGRESSION
+    assert not record.metrics
+
+
+def test_one_run_a_side_shows_a_large_change_and_not_a_small_one(compare):
+    assert outcomes(compare([[bench(100)]], [[bench(150)]])) == [("regression", "slower")]
+    assert outcomes(compare([[bench(150)]], [[bench(100)]])) == [("pass", "improved")]
+    assert outcomes(compare([[bench(100)]], [[bench(108)]])) == [("unknown", "too_noisy")]
+
+
+def test_many_samples_from_one_process_do_not_narrow_the_interval(compare):
+    sides = [[[bench(level, samples={"device_us": [level] * 5000})]] for level in (100.0, 108.0)]
+    assert outcomes(compare(*sides)) == [("unknown", "too_noisy")]
+
+
+def test_a_process_that_wandered_widens_it(compare):
+    unsteady = bench(150, samples={"device_us": [100.0] * 50 + [200.0] * 50})
+    assert outcomes(compare([[bench(100)]], [[unsteady]])) == [("unknown", "too_noisy")]
+
+
+def test_several_runs_a_side_show_a_small_change(compare):
+    baseline = [[bench(100 + wobble)] for wobble in (0, 1, -1, 0.5, -0.5, 0)]
+    (record,) = compare(baseline, [[bench(108 + wobble)] for wobble in (0, 1, -1, 0.5, -0.5, 0)])
+    assert record.status is Status.REGRESSION
+    assert 0 < record.metrics["change_low_percent"] < 8 < record.metrics["change_high_percent"]
+    assert outcomes(compare(baseline, baseline)) == [("pass", None)]
+
+
+def test_a_change_under_the_threshold_is_no_regression(compare):
+    assert outcomes(compare([[bench(100)]], [[bench(150)]], threshold_percent=100)) == [("pass", None)]
+
+
+def test_more_cases_widen_each_interval(compare):
+    def width(count):
+        side = [[bench(100, f"linear:m={m}") for m in range(count)]]
+        return compare(side, side)[0].metrics["change_high_percent"]
+
+    assert width(100) > 1.5 * width(1)
+
+
+def test_noisy_runs_of_the_same_code_seldom_alarm(compare):
+    random = np.random.default_rng(0)
+
+    def side():
+        return [[bench(100 * math.exp(random.normal(0, 0.08)), f"linear:m={m}") for m in range(20)]]
+
+    assert sum(any(record.status.failed for record in compare(side(), side())) for _ in range(60)) <= 3
+
+
+def test_real_changes_in_half_the_cases_are_not_taken_for_noise(compare):
+    sides = [[[bench(100 * (factor if m % 2 else 1), f"linear:m={m}") for m in range(12)]] for factor in (1, 1.45)]
+    assert sum(record.status.failed for record in compare(*sides)) == 6
+
+
+@pytest.mark.parametrize("difference", [{"clock": "cupti"}, {"device": "another cpu"}])
+def test_unlike_timings_are_ranked_only_on_request_and_say_so(compare, difference):
+    sides = [[bench(100)]], [[bench(900, **difference)]]
+    (refused,), (ranked,) = compare(*sides), compare(*sides, across_devices=True)
+    assert (refused.status, refused.cause, ranked.status) == (Status.UNKNOWN, "not_comparable", Status.REGRESSION)
+    assert all("different" in record.message for record in (refused, ranked))
+
+
+def test_each_device_of_a_fleet_is_compared_with_itself(compare):
+    baseline = [bench(100, device="slow"), bench(10, device="fast")]
+    records = compare([baseline], [[bench(30, device="fast"), bench(100, device="slow")]])
+    assert [record.device for record in records if record.status.failed] == ["fast"]
+
+
+def test_two_kernel_files_are_paired_by_case(compare):
+    assert outcomes(compare([[bench(1, backend="old.py")]], [[bench(2, backend="new.py")]])) == [
+        ("regression", "slower")
+    ]
+
+
+def test_less_throughput_and_more_memory_are_regressions(compare):
+    def llm(rate):
+        return [[Record(kind="llm", status=Status.PASS, model="m", case="tg", metrics={"decode_tok_s": rate})]]
+
+    assert outcomes(compare(llm(100), llm(50))) == [("regression", "slower")]
+    assert outcomes(compare(llm(50), llm(100))) == [("pass", "improved")]
+    (grown,) = compare(*([[bench(100, metrics={"peak_bytes": size << 20})]] for size in (100, 120)))
+    assert (grown.cause, changes_in(grown)[0].metric) == ("more_memory", "peak_bytes")
+    (rounded,) = compare(*([[bench(100, metrics={"peak_bytes": size})]] for size in (4096, 8192)))
+    assert not rounded.status.failed
+
+
+@pytest.mark.parametrize("pairs", [4, 6, 12])
+def test_a_paired_interval_misses_about_as_often_as_it_claims(pairs):
+    random = np.random.default_rng(pairs)
+    changes = [intervals.paired(random.standard_t(3, pairs) * 0.05).change("t_us", 1, 0, 1) for _ in range(1500)]
+    assert 0.02 < np.mean([not change.low_percent < 0 < change.high_percent for change in changes]) < 0.07
+
+
+def test_exit_statuses(tmp_path):
+    store(tmp_path / "old", [check(), bench(100)])
+    store(tmp_path / "slow", [check(), bench(200)])
+    store(tmp_path / "other", [check(case="softmax:rows=1")], finished=None)
+    slow = seatrial("compare", "old", "slow", "--json", "--threshold", "10%", cwd=tmp_path)
+    assert (slow.returncode, [r.case for r in printed(slow) if r.status.failed]) == (1, [CASE])
+    assert seatrial("compare", "old", "old", cwd=tmp_path).returncode == 0
+    disjoint = seatrial("compare", "old", "other", cwd=tmp_path)
+    assert disjoint.returncode == 3
+    assert "Vanished" in disjoint.stdout and "unfinished" in disjoint.stdout
+    for mistake in (["old"], ["old", "absent"], ["old", "old", "--threshold", "nan"]):
+        done = seatrial("compare", *mistake, cwd=tmp_path)
+        assert done.returncode == 2 and "Traceback" not in done.stderr
