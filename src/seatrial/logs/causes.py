@@ -4,7 +4,9 @@ from dataclasses import dataclass
 
 from seatrial.core.record import Status
 from seatrial.core.text import printable
-from seatrial.logs.diagnosis import diagnose
+from seatrial.logs.diagnosis import Diagnosis
+from seatrial.logs.incident import sight
+from seatrial.logs.prefixes import without_prefix
 from seatrial.logs.rules import Metrics, load_rules
 
 _LAST_CHARACTERS = 1 << 20
@@ -26,7 +28,13 @@ class Explanation:
 def explain(text: str) -> Explanation | None:
     """The first fatal cause in a worker's output or an exception's text. A bare signal or traceback is none."""
     plain = printable(text[-_LAST_CHARACTERS:].replace("\r\n", "\n").replace("\r", "\n"))
-    for incident in diagnose(load_rules(), plain):
+    lowered = plain.lower()
+    rules = [rule for rule in load_rules() if any(phrase.keyword in lowered for phrase in rule.phrases)]
+    diagnosis = Diagnosis()
+    for number, line in enumerate(plain.split("\n") if rules else (), 1):
+        for sighting in sight(rules, number, without_prefix(line)):
+            diagnosis.see(sighting)
+    for incident in diagnosis.finish():
         rule = incident.lead.rule
         if incident.status.failed and (rule.cause != "unknown" or rule.family != "process"):
             evidence = incident.lead.evidence

@@ -29,12 +29,13 @@ _FIELD = re.compile(r"\{([a-z_][a-z0-9_]*)\}")
 
 
 class Phrase:
-    """Text to find in a line, in any case. `*` skips any text; `^` and `$` tie it to the line's start and end."""
+    r"""Text to find in a line, in any case. `*` skips any text, `\*` is a star, and `^` and `$` are the line's ends."""
 
     def __init__(self, text: str) -> None:
         text = text.lower()
         self._at_start, self._at_end = text.startswith("^"), text.endswith("$")
-        self._pieces = text.removeprefix("^").removesuffix("$").split("*")
+        pieces = re.split(r"(?<!\\)\*", text.removeprefix("^").removesuffix("$"))
+        self._pieces = [piece.replace("\\*", "*") for piece in pieces]
         self.keyword = max(self._pieces, key=len)
         """No line without it can match."""
 
@@ -63,6 +64,7 @@ class Rule(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, eq=False, d
     match: list[str] = []
     unless: list[str] = []
     read: list[str] = []
+    numbers: dict[str, Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]] = {}
     level: Literal["fatal", "symptom", "warning", "harmless"] = "fatal"
     cause: Annotated[str, msgspec.Meta(pattern="^[a-z][a-z0-9_]*$")] = "unknown"
     status: Literal["wrong", "error", "crash", "hang", "oom", "misfit"] | None = None
@@ -99,7 +101,7 @@ class Rule(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, eq=False, d
 
     def facts(self, line: str) -> tuple[Metrics, str]:
         """The numbers in a matching line, and the thing that it is about. The first template to give one wins."""
-        metrics: Metrics = {}
+        metrics: Metrics = dict(self.numbers)
         subject = ""
         for template in self._templates:
             found = template.search(line)
