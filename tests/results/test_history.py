@@ -73,6 +73,12 @@ def test_a_slowdown_that_was_mended_passes(tmp_path):
     assert (record.status, len(record.details["trend"]["steps"])) == (Status.PASS, 2)
 
 
+@pytest.mark.parametrize("slow_runs", [1, 2])
+def test_a_slowdown_too_young_to_be_a_step_is_not_passed(tmp_path, slow_runs):
+    (record,) = trends(tmp_path, [[bench(time)] for time in noisy([100] * 9 + [200] * slow_runs).tolist()])
+    assert (record.status, record.cause) == (Status.UNKNOWN, "unconfirmed")
+
+
 def test_too_few_runs_are_unknown(tmp_path):
     (record,) = trends(tmp_path, [[bench(100)], [bench(200)]])
     assert (record.status, record.cause) == (Status.UNKNOWN, "too_few_runs")

@@ -1,4 +1,4 @@
-"""What `compare` and `history` show on a terminal: the most pressing lines first, then the verdict."""
+"""What `compare`, `history`, `merge` and plans show on a terminal: the most pressing lines first, then the verdict."""
 
 import sys
 from collections import Counter
@@ -12,8 +12,8 @@ from seatrial.core.units import plural
 from seatrial.report.sections import Shortlist
 from seatrial.results.tally import Tally
 
-_QUIET_LINES = 25
-"""Of results that call for nothing, only so many are listed."""
+_ALIKE_LIMIT = 25
+"""Of the results with one status and cause, only so many are listed."""
 _STYLES = {Status.PASS: "green", Status.WARNING: "yellow", Status.UNKNOWN: "magenta"}
 
 
@@ -31,10 +31,11 @@ class ChangesView:
             self._bases[basis] += 1
 
     def finish(self, tally: Tally, complete: bool) -> None:
-        shown = quiet = 0
+        shown = 0
+        alike: Counter[tuple[Status, str | None]] = Counter()
         for record in self._records:
-            quiet += record.cause in (None, "too_noisy", "too_few_runs") and not record.status.failed
-            if quiet <= _QUIET_LINES or record.case is None:
+            alike[record.status, record.cause] += 1
+            if alike[record.status, record.cause] <= _ALIKE_LIMIT or record.case is None:
                 shown += 1
                 self._show(record)
         if shown < self._records.total:
@@ -56,6 +57,16 @@ class ChangesView:
 
     def say(self, line: str) -> None:
         self._console.print(Text(printable(line)))
+
+
+class FailuresView(ChangesView):
+    """For a run that is made of other runs: what failed, and what of a plan was not done."""
+
+    all_well = "No failures"
+
+    def add(self, record: Record, stored_earlier: bool = False) -> None:
+        if record.fails_run or (record.kind == "finding" and record.case == record.details.get("job", "")):
+            super().add(record)
 
 
 def _line(text: str) -> str:

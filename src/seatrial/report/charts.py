@@ -84,7 +84,10 @@ def spark(record: Record) -> Spark | None:
     trend: Any = record.details.get("trend")
     try:
         values, runs = record.samples[trend["metric"]], max(trend["runs"] - 1, 1)
-        least, most = min(values + trend["levels"]), max(values + trend["levels"])
+        # Spikes run off the picture, lest they flatten the steps.
+        ordered, spikes = sorted(values), len(values) // 25
+        shown = [ordered[spikes], ordered[-1 - spikes], values[-1], *trend["levels"]]
+        least, most = min(shown), max(shown)
         # A fifth of the level at the least, so that mere noise looks flat.
         middle, reach = (least + most) / 2, max(most - least, 0.2 * most)
 
@@ -95,5 +98,5 @@ def spark(record: Record) -> Spark | None:
         steps = [round(SPARK_WIDTH * (step["index"] - 0.5) / runs, 1) for step in trend["steps"]]
         levels = list(zip([0, *steps], [*steps, SPARK_WIDTH], map(y, trend["levels"]), strict=True))
         return Spark(line, levels, steps, f"{spell(trend['metric'], least)} to {spell(trend['metric'], most)}")
-    except (KeyError, TypeError, ValueError, ZeroDivisionError):
+    except (LookupError, TypeError, ValueError, ZeroDivisionError):
         return None

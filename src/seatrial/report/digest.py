@@ -82,7 +82,7 @@ class Digest:
         self.known_failures = Groups()
         self.warnings = Groups()
         self.not_judged = Groups()
-        self._compared = all(run.info.request.get("command") == "compare" for run in runs)
+        self._commands = {str(run.info.request.get("command")) for run in runs}
 
     def add(self, run: Run, record: Record) -> None:
         self.tally.add(record)
@@ -105,7 +105,14 @@ class Digest:
             return Verdict("unsure", f"Cut short: {plural(tally.cut, 'result')} over the time budget")
         if tally.exit_status is not Exit.OK:
             return Verdict("unsure", "Nothing was judged")
-        if self._compared:
+        if self._commands == {"history"}:
+            worse = tally.statuses[Status.WARNING]
+            return (
+                Verdict("unsure", f"{plural(worse, 'trend')} for the worse")
+                if worse
+                else Verdict("good", "No trend for the worse")
+            )
+        if self._commands == {"compare"}:
             unknown = tally.statuses[Status.UNKNOWN]
             if unknown:
                 return Verdict("unsure", f"No regression found, and {unknown:,} unknown")

@@ -34,7 +34,7 @@ class Shortlist:
 def _urgency(record: Record) -> int:
     if record.status.failed:
         return 4
-    if record.status is Status.WARNING or record.cause in ("vanished", "no_longer_runs"):
+    if record.status is Status.WARNING or record.cause in ("vanished", "no_longer_runs", "unconfirmed"):
         return 3
     if record.status is Status.PASS:
         return 2 if record.cause else 0

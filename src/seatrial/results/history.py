@@ -74,10 +74,10 @@ class History:
                     records[key] = record
         index = len(self._runs)
         self._runs.append({"run": run.path.name, "commit": run.info.commit, "started": run.info.started})
-        for key, record in records.items():
-            if key not in self._tracks:
-                self._tracks[key] = _Track(record)
-            _extend(self._tracks[key], record, index)
+        for name, record in records.items():
+            if name not in self._tracks:
+                self._tracks[name] = _Track(record)
+            _extend(self._tracks[name], record, index)
 
     def trends(self) -> Iterator[Record]:
         """A Record for each series, and one for each case whose verdict changed or is a failure."""
@@ -132,6 +132,10 @@ class History:
             message = f"{metric} moved {signed(steps[-1]['percent'])} {_place(steps[-1])}, "
             message += f"from {spell(metric, levels[-2])} to {level}"
             message += f"; it has stepped {len(steps)} times in {runs}." if len(steps) > 1 else "."
+        last = worse_sign(metric) * math.log(values[-1] / levels[-1])
+        if status is Status.PASS and last > max(math.log1p(threshold / 100), 5 * _noise(np.log(values))):
+            status, cause = Status.UNKNOWN, "unconfirmed"
+            message += f" The last run gave {spell(metric, values[-1])}: a spike, or the start of a step."
         trend = {"metric": metric, "runs": len(values), "levels": levels, "steps": steps, "timed": conditions}
         trend |= {"first": self._runs[series.runs[0]], "last": self._runs[series.runs[-1]]}
         record = _record(track.latest, status, cause, message, trend=trend)
@@ -172,6 +176,11 @@ def _thinned(values: np.ndarray) -> list[float]:
     return values[np.linspace(0, len(values) - 1, min(len(values), POINTS_KEPT)).round().astype(int)].tolist()
 
 
+def _noise(logs: np.ndarray) -> float:
+    """The standard deviation of one run, from the gaps between neighbours, which steps and spikes hardly touch."""
+    return 1.05 * float(np.median(np.abs(np.diff(logs))))
+
+
 def change_points(values: Sequence[float] | np.ndarray, threshold_percent: float) -> list[int]:
     """The positions at which a new level starts, by ruptures' PELT on the logs. Smaller steps are dropped."""
     try:
@@ -182,10 +191,9 @@ def change_points(values: Sequence[float] | np.ndarray, threshold_percent: float
     logs, threshold = np.log(values), math.log1p(threshold_percent / 100)
     if len(logs) < 2 * SHORTEST_LEVEL or np.ptp(logs) <= threshold:
         return []
-    # Least squares would make a level of one slow run, so a run that is far from both its neighbours takes their value.
-    noise = max(1.05 * float(np.median(np.abs(np.diff(logs)))), threshold / 20, 1e-6)
-    padded = np.concatenate([logs[2:3], logs, logs[-3:-2]])
-    middle = np.sort([padded[:-2], logs, padded[2:]], axis=0)[1]
+    # Least squares would make a level of a spike, so a run that is far from the five around it takes their median.
+    noise = max(_noise(logs), threshold / 20, 1e-6)
+    middle = np.pad(np.sort(np.lib.stride_tricks.sliding_window_view(logs, 5))[:, 2], 2, "edge")
     signal = np.where(np.abs(logs - middle) > 3 * noise, middle, logs)
     noise = max(noise, float(np.std(np.clip(np.diff(signal), -5 * noise, 5 * noise))) / math.sqrt(2))
     search = KernelCPD("linear", min_size=SHORTEST_LEVEL).fit((signal - signal.mean()) / noise)

@@ -8,7 +8,7 @@ from typing import Any
 from seatrial.core.errors import UsageError
 from seatrial.core.record import Record, Status
 from seatrial.core.units import plural
-from seatrial.report.changes import ChangesView
+from seatrial.report.changes import ChangesView, FailuresView
 from seatrial.results.compare.verdicts import Rules
 from seatrial.results.folder import Run
 from seatrial.results.merge import find_runs, gaps, merged, run_folders
@@ -84,7 +84,7 @@ def merge(paths: Sequence[Path], out: Path | None, json: bool) -> Exit:
         )
     missing = gaps(runs)
     request = {"command": "merge", "runs": [str(run.path) for run in runs], "gaps": missing}
-    with Recording(request, _Totals(json), out=out, json=json) as recording:
+    with Recording(request, FailuresView(json), out=out, json=json) as recording:
         info = recording.run.info
         info.commit, info.started = next(iter(commits), None), min(run.info.started for run in runs)
         info.machine = {
@@ -97,13 +97,3 @@ def merge(paths: Sequence[Path], out: Path | None, json: bool) -> Exit:
         for gap in missing:
             recording.view.say(gap)
     return Exit.NOTHING_JUDGED if missing and recording.exit_status is Exit.OK else recording.exit_status
-
-
-class _Totals(ChangesView):
-    """The runs have each been shown already."""
-
-    all_well = "No failures"
-
-    def add(self, record: Record, stored_earlier: bool = False) -> None:
-        if record.fails_run:
-            super().add(record)

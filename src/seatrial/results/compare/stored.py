@@ -84,7 +84,8 @@ def compare_runs(baseline: Sequence[Run], candidate: Sequence[Run], rules: Rules
     new: Counter[str | None] = Counter()
     timed: list[tuple[_Result, _Result]] = []
     for before, after in _pairs(baseline, candidate):
-        if record := verdicts.verdict_change(before and before.record, after and after.record, rules):
+        old, now = (side.record if side else None for side in (before, after))
+        if record := verdicts.verdict_change(old, now, rules):
             # A failure that a log no longer shows has not vanished: it is gone.
             if after or record.details["trial"] != "finding":
                 yield record

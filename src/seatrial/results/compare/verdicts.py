@@ -112,7 +112,7 @@ def measured_change(before: Record, after: Record, changes: Sequence[Change], ba
     """The Record for a case that is right on both sides. The first change is of its main metric."""
     lead = next((change for change in changes if change.outcome == "worse"), changes[0])
     difference = unlike(before, after)
-    status: Status
+    cause: str | None
     if difference and not rules.across_devices:
         changes = [msgspec.structs.replace(change, outcome="unknown") for change in changes]
         status, cause = Status.UNKNOWN, NOT_COMPARABLE

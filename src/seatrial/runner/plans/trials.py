@@ -1,0 +1,35 @@
+"""The trials that a plan can name. Each is a `seatrial` command, and one more line here adds another."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Trial:
+    flags: dict[str, str]
+    """The flag that each key of an entry becomes."""
+    needs: tuple[str, ...]
+    extras: tuple[str, ...] = ()
+    """Keys that the trial takes, but not as flags."""
+
+
+_KERNEL_FLAGS = {
+    "backend": "--backend",
+    "model": "--model",
+    "quant": "--quant",
+    "emulate": "--emulate",
+    "cases": "--case",
+    "ops": "--op",
+    "dtypes": "--dtype",
+    "suite": "--suite",
+    "seed": "--seed",
+    "timeout": "--timeout",
+    "known_failures": "--known-failures",
+}
+_WATCH_FLAGS = {"stall": "--stall", "test_deadline": "--test-deadline", "deadline": "--deadline"}
+
+TRIALS = {
+    "devices": Trial({"backend": "--backend"}, needs=("backend",)),
+    "check": Trial(_KERNEL_FLAGS, needs=("backend",)),
+    "bench": Trial(_KERNEL_FLAGS, needs=("backend",)),
+    "watch": Trial(_WATCH_FLAGS, needs=("command",), extras=("command", "retry_on", "backend", "model", "quant")),
+}
