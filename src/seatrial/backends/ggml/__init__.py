@@ -1,0 +1,94 @@
+"""The `ggml` backend: a user's own build of llama.cpp or ggml, on any device that it registers."""
+
+from contextlib import suppress
+from functools import partial
+
+import numpy as np
+
+from seatrial.backends import host
+from seatrial.backends.base import Backend, Call, Context, Device, Feature, Task
+from seatrial.backends.ggml import ops
+from seatrial.backends.ggml.arithmetic import declare
+from seatrial.backends.ggml.call import GraphCall
+from seatrial.backends.ggml.device import Stream, choose_device, registered_devices
+from seatrial.backends.ggml.graph import Graph
+from seatrial.backends.ggml.library import Library
+from seatrial.backends.ggml.locate import find_library
+from seatrial.backends.ggml.options import OPTION_NAMES, Options
+from seatrial.core.case import Case
+from seatrial.core.errors import Unsupported
+
+_VULKAN_FEATURES = ("uma", "fp16", "bf16", "int dot", "matrix cores")
+
+
+class GgmlBackend(Backend):
+    options = OPTION_NAMES
+    keeps_strides = True
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._options = Options.parse(context.options)
+        self._library = Library(find_library(self._options.lib))
+        self._devices = registered_devices(self._library)
+        self._device = choose_device(self._devices, context.device)
+        self._stream = Stream(self._library, self._device, self._options.threads)
+        self._throttle = host.Throttle()
+
+    def describe(self) -> Device:
+        on_host = self._device.kind != "gpu"
+        versions = {"ggml": self._library.release, "ggml_commit": self._library.commit().decode(errors="replace")}
+        limits = {"threads": self._stream.threads, "workgroup_memory_bytes": self._stream.features.get("shared memory")}
+        return Device(
+            name=self._device.description,
+            kind=self._device.kind,
+            api=f"ggml {self._device.family}",
+            memory_bytes=host.available_bytes() if on_host else self._stream.memory_bytes() or None,
+            cache_bytes=host.cache_bytes() if on_host else None,
+            limits={name: int(value) for name, value in limits.items() if value},
+            versions=versions | {"library": str(self._library.path)},
+        )
+
+    def devices(self) -> list[str]:
+        return [device.name for device in self._devices if not device.assists]
+
+    def probe(self) -> list[Feature]:
+        """What the build was compiled with, or what its Vulkan backend found. The cases are their test."""
+        features = self._stream.features
+        names = [name for name in features if self._device.family != "Vulkan" or name in _VULKAN_FEATURES]
+        notes = {name: "" if features[name] in ("0", "1", "none") else features[name] for name in names}
+        return [Feature(name, features[name] not in ("0", "none"), note=notes[name]) for name in names]
+
+    def require(self, case: Case) -> None:
+        ops.require(case, self._options)
+
+    def prepare(self, task: Task) -> Call:
+        self.require(task.case)
+        call = self._call(task)
+        call.arithmetic = declare(self._stream, self._options, task.case, call.kernels)
+        return call
+
+    def _call(self, task: Task) -> GraphCall:
+        fill = partial(ops.build, op=task.case.op, options=self._options)
+        make = partial(GraphCall, self._stream, fill, task.inputs, [dtype for _, dtype in task.outputs])
+        if self._options.repack == "on" and task.case.op != "gather" and task.case.get("format", "none") != "none":
+            # As llama.cpp does when it loads weights: the first of these buffer types that the op accepts.
+            for buffer_type in self._stream.repacking_types:
+                with suppress(Unsupported):
+                    return make(repack=(1, buffer_type))
+        return make()
+
+    def healthy(self) -> bool:
+        return not self._stream.failed
+
+    def throttled(self) -> str | None:
+        return None if self._device.kind == "gpu" else self._throttle()
+
+    def copy(self, size_bytes: int) -> Call | None:
+        def fill(graph: Graph) -> None:
+            graph.result(graph.op("cont", graph.input(0)), "f32", source.shape)
+
+        source = np.ones(size_bytes // 4, np.float32)
+        try:
+            return GraphCall(self._stream, fill, (source,), [source.dtype])
+        except Unsupported:
+            return None

@@ -1,0 +1,152 @@
+"""The arithmetic of each ggml backend, as its source has it. Paths are under ggml's src/, at version 0.12.
+
+Where ggml chooses a kernel by a rule that cannot be asked for, the declaration covers each kernel that it may choose.
+"""
+
+from dataclasses import dataclass, replace
+
+from seatrial.backends.ggml.device import Stream
+from seatrial.backends.ggml.options import Options
+from seatrial.core.arithmetic import Arithmetic
+from seatrial.core.case import Case
+
+_PRODUCTS = ("linear", "quantized_linear", "bmm", "expert_linear", "moe")
+_EXPERTS = ("expert_linear", "moe")
+
+
+@dataclass(frozen=True)
+class _Work:
+    """What the choice of a kernel depends on."""
+
+    op: str
+    weights: str
+    """The type of the weights, or of the keys and values."""
+    rows: int
+    """Of activations: tokens, or queries."""
+    batched: bool
+    flash: bool
+    f32_asked: bool
+
+    @property
+    def quantised(self) -> bool:
+        return self.weights not in ("f32", "f16", "bf16")
+
+    @property
+    def multiplies(self) -> bool:
+        """It goes through MUL_MAT or MUL_MAT_ID."""
+        return self.op in _PRODUCTS or (self.op.startswith("sdpa") and not self.flash)
+
+
+def declare(stream: Stream, options: Options, case: Case, kernels: list[str]) -> Arithmetic:
+    rows = next((case[key] for key in ("m", "tokens", "q") if case.get(key)), 1)
+    work = _Work(
+        op=case.op,
+        weights=case.dtype if case.get("format", "none") == "none" else case["format"],
+        rows=rows,
+        batched=case.get("b", 1) * case.get("h", 1) > 1,
+        flash="FLASH_ATTN_EXT" in kernels,
+        # MUL_MAT_ID has no precision setting.
+        f32_asked=case.op == "sdpa_backward" or (options.precision == "f32" and case.op not in _EXPERTS),
+    )
+    match stream.device.family:
+        case "CPU":
+            return _cpu(work, case, stream)
+        case "BLAS":
+            # ggml-blas/ggml-blas.cpp turns the weights into f32 and calls cblas_sgemm.
+            return Arithmetic()
+        case "Vulkan":
+            return _vulkan(work, case, stream.features)
+        case "Metal":
+            return _metal(work)
+        case _:
+            return _cuda(work)
+
+
+def _cpu(work: _Work, case: Case, stream: Stream) -> Arithmetic:
+    # ggml-cpu/simd-mappings.h: GGML_F16_VEC_FMA works in f16 on Arm with FP16_VA, and with AVX512-FP16. ggml does not
+    # report the latter, which came with AMX.
+    f16_vectors = work.weights == "f16" and ("FP16_VA" in stream.features or "AMX_INT8" in stream.features)
+    if work.flash:
+        # ggml-cpu/ops.cpp: with f16 values, flash_attn_ext_f16_one_chunk keeps its sum in VKQ16, whatever precision is
+        # asked for. The tiled kernel, for 64 queries or more and whole vectors, works in f32.
+        tiled = work.rows >= 64 and case["d"] % 16 == 0 and stream.library.numbers >= (0, 12)
+        return Arithmetic(accumulate="f16" if work.weights == "f16" and not tiled else "f32")
+    if work.multiplies:
+        # ggml-cpu/ggml-cpu.c: activations are converted to the weights' vec_dot_type. That is Q8_K for K-quants, Q8_0
+        # for the other quantised types, and the weights' own type for floats.
+        if work.quantised:
+            return Arithmetic(activations="int8_block256" if work.weights.endswith("_k") else "int8_block32")
+        rounds_own_results = work.op in ("moe", "sdpa") and work.weights != "f32"
+        return Arithmetic(accumulate="f16" if f16_vectors else "f32", operands="input" if rounds_own_results else None)
+    if work.op == "gelu" and case["tanh"]:
+        # ggml-cpu/vec.h: with GGML_GELU_FP16, ggml_vec_gelu_f32 rounds x to f16 and looks the result up in an f16 table.
+        return Arithmetic(intermediate="f16")
+    return Arithmetic()
+
+
+def _vulkan(work: _Work, case: Case, features: dict[str, str]) -> Arithmetic:
+    # Vulkan's "Precision and Operation of SPIR-V Instructions": a conversion may give either neighbour, subnormals
+    # may be flushed, and sin and cos are good to 2^-11.
+    base = Arithmetic(rounding="either", flush_to_zero=True, function_error=2.0**-11 if work.op == "rope" else 0.0)
+    has_f16 = features.get("fp16") != "0"
+    if work.flash:
+        # vulkan-shaders/flash_attn*.comp: GGML_PREC_F32 widens only the scores. Q, K, V and the output's sum (`Of`, or
+        # `O` with cooperative matrices) are f16 on a device that has it, also for f32 keys and values.
+        return replace(base, operands="f16", accumulate="f16") if has_f16 else base
+    if not work.multiplies:
+        return base
+    # ggml-vulkan.cpp, `quantize_y`: with integer dot products, activations may be turned into Q8_1.
+    if work.quantised and features.get("int dot") != "0":
+        base = replace(base, activations="int8_block32")
+    # ggml_vk_mul_mat and ggml_vk_use_mul_mat_vec_id: up to 8 rows take mul_mat_vec*.comp, which works in f32.
+    if work.op in _EXPERTS:
+        by_vector = work.rows <= 8 and work.weights != "bf16"
+    else:
+        by_vector = work.op != "sdpa_backward" and (work.rows == 1 or (work.rows <= 8 and not work.batched))
+    if by_vector:
+        return base
+    if work.weights == "bf16":
+        return replace(base, operands="bf16")
+    if not has_f16:
+        return base
+    # mul_mm.comp stages both factors as f16, f32 ones too. ggml_vk_get_mul_mat_mat_pipeline also sums in f16 unless
+    # GGML_PREC_F32 is set or both are f32, which they no longer are after NV_coopmat2's or a strided one's conversion.
+    stays_f32 = work.weights == "f32" and features.get("matrix cores") != "NV_coopmat2" and not _strided(case)
+    return replace(base, operands="f16", accumulate="f32" if work.f32_asked or stays_f32 else "f16")
+
+
+def _strided(case: Case) -> bool:
+    return case.get("layout", "contiguous") != "contiguous"
+
+
+def _metal(work: _Work) -> Arithmetic:
+    # Metal compiles with fast math unless told not to. Its specification lets that flush subnormals, and gives sin and
+    # cos to 2^-13.
+    base = Arithmetic(flush_to_zero=True, function_error=2.0**-13 if work.op == "rope" else 0.0)
+    narrow = "bf16" if work.weights == "bf16" else "f16"
+    if work.flash:
+        # ggml-metal/ggml-metal.metal, FA_TYPES: queries are half even beside f32 keys; FA_TYPES_BF sums in half.
+        return replace(base, operands=narrow, accumulate="f16" if work.weights == "bf16" else "f32")
+    # ggml-metal-ops.cpp: more than 8 rows (32 for experts) take kernel_mul_mm, whose tiles are half or bfloat.
+    by_matrix = work.op == "sdpa_backward" or work.rows >= (32 if work.op == "expert_linear" else 9)
+    return replace(base, operands=narrow) if work.multiplies and by_matrix else base
+
+
+def _cuda(work: _Work) -> Arithmetic:
+    """Also HIP and MUSA, which share its source, and as the nearest guide any backend that is not named above."""
+    # ggml-cuda/CMakeLists.txt has -use_fast_math, which flushes subnormals and makes sin and cos the intrinsics.
+    base = Arithmetic(flush_to_zero=True, function_error=2.0**-21 if work.op == "rope" else 0.0)
+    if work.flash:
+        # ggml-cuda/fattn-mma-f16.cuh: keys and values are converted to f16, and T_C_VKQ is a tile of half2.
+        return replace(base, operands="f16", accumulate="f16")
+    if not work.multiplies:
+        return base
+    if work.weights == "f32":
+        # ggml-cuda/common.cuh sets CUBLAS_TF32_TENSOR_OP_MATH.
+        return replace(base, operands="tf32")
+    if work.weights == "bf16":
+        # ggml_cuda_op_mul_mat_cublas has cuBLAS write a bf16 result.
+        return replace(base, operands="bf16", intermediate="bf16")
+    # mmvq.cu and mmq.cu turn activations into Q8_1. mmvf.cu and cuBLAS sum in f16 under GGML_PREC_DEFAULT.
+    activations = "int8_block32" if work.quantised else None
+    return replace(base, operands="f16", accumulate="f32" if work.f32_asked else "f16", activations=activations)

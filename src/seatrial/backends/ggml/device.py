@@ -1,0 +1,135 @@
+"""The devices that a ggml build registers, and an open one to compute on."""
+
+import ctypes
+import itertools
+import os
+import re
+from dataclasses import dataclass
+
+import psutil
+
+from seatrial.backends.ggml.library import Library
+from seatrial.backends.ggml.locate import module_folders
+from seatrial.core.errors import DeviceLost, NotInstalled, unknown_name
+
+_CPU, _ACCELERATOR = 0, 3
+_ALLOC_FAILED = -2
+_SOFTWARE = re.compile("llvmpipe|lavapipe|swiftshader|basic render", re.IGNORECASE)
+_FAMILIES = {"MTL": "Metal"}
+_KNOWN = re.compile(r"(cpu|blas|metal|mtl|vulkan|cuda|rocm|hip|musa|sycl|opencl|webgpu|cann|htp)\d*")
+
+
+class _Feature(ctypes.Structure):
+    _fields_ = (("name", ctypes.c_char_p), ("value", ctypes.c_char_p))
+
+
+@dataclass(frozen=True)
+class Registered:
+    pointer: int
+    name: str
+    description: str
+    family: str
+    """The backend that it belongs to: `CPU`, `Vulkan`, `Metal`, `CUDA`, ..."""
+    kind: str
+    """As `Device.kind`."""
+    assists: bool
+    """It takes only a few ops off the CPU, as BLAS does."""
+    announced: dict[str, str]
+    """What ggml logged about it. For Vulkan that is the only word on f16, integer dot products and matrix cores."""
+
+
+def registered_devices(library: Library) -> list[Registered]:
+    with library.listening() as log:
+        for folder in module_folders(library.path):
+            if library.backend_dev_count() == 0:
+                library.backend_load_all_from_path(os.fsencode(folder))
+        pointers = [library.backend_dev_get(index) for index in range(library.backend_dev_count())]
+    return [_registered(library, pointer, "".join(log)) for pointer in pointers]
+
+
+def _registered(library: Library, pointer: int, log: str) -> Registered:
+    name = library.backend_dev_name(pointer).decode()
+    description = library.backend_dev_description(pointer).decode(errors="replace").strip()
+    family = library.backend_reg_name(library.backend_dev_backend_reg(pointer)).decode()
+    role = library.backend_dev_type(pointer)
+    kind = "cpu" if role in (_CPU, _ACCELERATOR) else "software" if _SOFTWARE.search(description) else "gpu"
+    line = re.search(rf"ggml_vulkan: {re.escape(name.removeprefix('Vulkan'))} = (.*)", log)
+    announced = dict(re.findall(r"\| ([\w ]+): (\w+)", line[1])) if line else {}
+    return Registered(pointer, name, description, _FAMILIES.get(family, family), kind, role == _ACCELERATOR, announced)
+
+
+def choose_device(devices: list[Registered], wanted: str | None) -> Registered:
+    """By its name, or the first of a family, in any letter case. With no name: a real GPU, or else the CPU."""
+    if not devices:
+        raise RuntimeError("this ggml build registers no device: its backend libraries are missing or did not load")
+    if wanted is None:
+        return min(devices, key=lambda device: (device.kind != "gpu", device.family != "CPU"))
+    for device in devices:
+        number = device.name[len(device.name.rstrip("0123456789")) :]
+        if wanted.lower() in (device.name.lower(), device.family.lower(), f"{device.family}{number}".lower()):
+            return device
+    names = [device.name for device in devices]
+    if not _KNOWN.fullmatch(wanted.lower()):
+        raise unknown_name("ggml device", wanted, names)
+    advice = "Install its driver, or name a build that has it with lib=PATH."
+    if wanted.lower().startswith("vulkan"):
+        advice += " ggml hides software Vulkan unless you add env.GGML_VK_VISIBLE_DEVICES=0."
+    raise NotInstalled(f"this ggml has no device {wanted}, only {', '.join(names)}. {advice}")
+
+
+def default_threads() -> int:
+    """One for each physical core that this process may use, as llama.cpp chooses."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(allowed, psutil.cpu_count(logical=False) or allowed)
+
+
+class Stream:
+    """An open device: ggml's `ggml_backend_t`."""
+
+    def __init__(self, library: Library, device: Registered, threads: int) -> None:
+        self.library = library
+        self.device = device
+        self.failed = False
+        self._pointer = library.backend_dev_init(device.pointer, None)
+        if not self._pointer:
+            raise RuntimeError(f"ggml could not start {device.name} ({device.description})")
+        self._registry = library.backend_dev_backend_reg(device.pointer)
+        self.buffer_type = library.backend_dev_buffer_type(device.pointer)
+        self.threads = None
+        if setter := library.backend_reg_get_proc_address(self._registry, b"ggml_backend_set_n_threads"):
+            ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int)(setter)(self._pointer, threads)
+            self.threads = threads
+        self.features = device.announced | self._build_features()
+        self.repacking_types = self._repacking_types()
+
+    def _array_from(self, function: bytes, element: type, argument: int) -> "ctypes._Pointer | None":
+        address = self.library.backend_reg_get_proc_address(self._registry, function)
+        return ctypes.CFUNCTYPE(ctypes.POINTER(element), ctypes.c_void_p)(address)(argument) if address else None
+
+    def _build_features(self) -> dict[str, str]:
+        array = self._array_from(b"ggml_backend_get_features", _Feature, self._registry)
+        features = itertools.takewhile(lambda feature: feature.name, array or ())
+        return {feature.name.decode(): feature.value.decode() for feature in features}
+
+    def _repacking_types(self) -> list[int]:
+        """Buffer types that rearrange weights for a faster kernel. llama.cpp prefers them."""
+        array = self._array_from(b"ggml_backend_dev_get_extra_bufts", ctypes.c_void_p, self.device.pointer)
+        return list(itertools.takewhile(bool, array or ()))
+
+    def memory_bytes(self) -> int:
+        free, total = ctypes.c_size_t(), ctypes.c_size_t()
+        self.library.backend_dev_memory(self.device.pointer, ctypes.byref(free), ctypes.byref(total))
+        return total.value
+
+    def supports(self, node: int) -> bool:
+        return self.library.backend_dev_supports_op(self.device.pointer, node)
+
+    def compute(self, graph: int) -> None:
+        """Runs a graph and waits for it."""
+        status = self.library.backend_graph_compute(self._pointer, graph)
+        if status == 0:
+            return
+        # After one failed command buffer, ggml's Metal backend fails every later graph.
+        self.failed = True
+        message = f"ggml_backend_graph_compute returned {self.library.status_to_string(status).decode()!r}"
+        raise MemoryError(message) if status == _ALLOC_FAILED else DeviceLost(message)

@@ -1,0 +1,169 @@
+"""Binds ggml's C API through ctypes, and refuses a library that it cannot drive.
+
+Tensors stay opaque pointers and are read through getters, as their layout and the op numbers move between versions.
+"""
+
+import ctypes
+import os
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from seatrial.backends.ggml.locate import library_in
+from seatrial.core.errors import UsageError
+
+# Before 0.9.5 an attention mask had to be padded, and a new major version may change any signature.
+OLDEST, TOO_NEW = (0, 9, 5), (2, 0, 0)
+
+# GGUF files store these numbers, so they are fixed. Each is still checked against the library's name for it.
+TYPES = {
+    "f32": 0,
+    "f16": 1,
+    "q4_0": 2,
+    "q8_0": 8,
+    "q4_k": 12,
+    "q6_k": 14,
+    "iq4_nl": 20,
+    "i8": 24,
+    "i32": 26,
+    "bf16": 30,
+}
+_PREC_F32 = 10
+
+
+class InitParams(ctypes.Structure):
+    _fields_ = (("mem_size", ctypes.c_size_t), ("mem_buffer", ctypes.c_void_p), ("no_alloc", ctypes.c_bool))
+
+
+_LogCallback = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)
+
+_C_TYPES = {
+    "-": None,
+    "b": ctypes.c_bool,
+    "f": ctypes.c_float,
+    "i": ctypes.c_int,
+    "l": ctypes.c_int64,
+    "p": ctypes.c_void_p,
+    "s": ctypes.c_char_p,
+    "z": ctypes.c_size_t,
+    "P": InitParams,
+}
+
+# The result's type and then the arguments', by the letters above. Names leave out `ggml_`.
+_SIGNATURES = {
+    "s": "version commit",
+    "z": "tensor_overhead backend_dev_count",
+    "pP": "init",
+    "pz": "backend_dev_get",
+    "si": "type_name status_to_string",
+    "-s": "backend_load_all_from_path",
+    "-p": "free set_output backend_buffer_free",
+    "ip": "backend_dev_type backend_view_init",
+    "sp": "op_desc backend_dev_name backend_dev_description backend_reg_name backend_buft_name",
+    "zp": "nbytes backend_buft_get_alignment backend_buft_get_max_size",
+    "pp": "backend_dev_backend_reg backend_dev_buffer_type backend_buffer_get_base",
+    "-pp": "log_set build_forward_expand",
+    "-pi": "backend_buffer_set_usage",
+    "bpp": "backend_dev_supports_op",
+    "ipp": "backend_graph_compute",
+    "zpp": "backend_buft_get_alloc_size",
+    "pps": "backend_dev_init backend_reg_get_proc_address",
+    "ppz": "backend_buft_alloc_buffer",
+    "zzb": "graph_overhead_custom",
+    "ppzb": "new_graph_custom",
+    "-ppp": "backend_dev_memory",
+    "ippp": "backend_tensor_alloc",
+    "-ppzz": "backend_tensor_set backend_tensor_get",
+    "ppillll": "new_tensor_4d",
+    "ppp": "cont transpose silu gelu gelu_erf soft_max argmax sum_rows",
+    "pppi": "cast argsort",
+    "pppf": "norm rms_norm",
+    "pppp": "add mul mul_mat get_rows swiglu_split",
+    "ppppp": "mul_mat_id set_rows",
+    "ppppff": "soft_max_ext soft_max_ext_back",
+    "pppiiii": "permute",
+    "pppllll": "reshape_4d",
+    "pppllllzzzz": "view_4d",
+    "ppppppfff": "flash_attn_ext",
+    "pppppiiiffffff": "rope_ext",
+}
+# ggml 1.0 replaced a setter for each op with a single one.
+_PRECISION_SETTERS = ({"bpi": "prec_set_acc"}, {"-pi": "mul_mat_set_prec flash_attn_ext_set_prec"})
+
+
+class Library:
+    """A loaded libggml. `library.mul_mat` is `ggml_mul_mat`."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        # Without this, ggml starts a debugger when it aborts.
+        os.environ.setdefault("GGML_NO_BACKTRACE", "1")
+        # The build's own base library is loaded first, so that no other on the search path takes its place.
+        base = library_in(path.parent, "ggml-base")
+        self._files = [ctypes.CDLL(str(file)) for file in (base, path) if file]
+        if missing := self._bind({"s": "version"}):
+            raise self._refusal(f"it has no {missing[0]}, so it is older than that or is not ggml")
+        self.release: str = self.version().decode(errors="replace")
+        self.numbers = tuple(int(number) for number in re.findall(r"\d+", self.release)[:3])
+        if not OLDEST <= self.numbers < TOO_NEW:
+            raise self._refusal(f"it is version {self.release}")
+        missing = self._bind(_SIGNATURES)
+        if self._bind(_PRECISION_SETTERS[0]):
+            missing += self._bind(_PRECISION_SETTERS[1])
+        if missing:
+            more = f" and {len(missing) - 3} more functions" if len(missing) > 3 else ""
+            raise self._refusal(f"it lacks {', '.join(missing[:3])}{more}")
+        for name, number in TYPES.items():
+            if (theirs := (self.type_name(number) or b"").decode().lower()) != name:
+                raise self._refusal(f"its type {number} is {theirs!r} where GGUF's is {name!r}")
+
+    def __getattr__(self, name: str) -> Any:
+        # Bound functions are instance attributes, so this is reached only for one that is not bound.
+        raise AttributeError(f"ggml_{name} is not bound")
+
+    def _bind(self, signatures: dict[str, str]) -> list[str]:
+        """Returns the names that the library lacks."""
+        missing = []
+        for letters, names in signatures.items():
+            for name in names.split():
+                symbol = f"ggml_{name}"
+                function = next((getattr(file, symbol) for file in self._files if hasattr(file, symbol)), None)
+                if function is None:
+                    missing.append(symbol)
+                    continue
+                function.restype, *arguments = (_C_TYPES[letter] for letter in letters)
+                function.argtypes = arguments
+                setattr(self, name, function)
+        return missing
+
+    def _refusal(self, reason: str) -> UsageError:
+        oldest = ".".join(map(str, OLDEST))
+        return UsageError(
+            f"Seatrial drives libggml {oldest} to {TOO_NEW[0] - 1}.x, and cannot drive {self.path}: {reason}. "
+            "Name another build with lib=PATH."
+        )
+
+    def accumulate_in_f32(self, op: str, tensor: int) -> None:
+        """Asks for GGML_PREC_F32 on the result of `mul_mat` or `flash_attn_ext`."""
+        setter = self.prec_set_acc if hasattr(self, "prec_set_acc") else getattr(self, f"{op}_set_prec")
+        setter(tensor, _PREC_F32)
+
+    @contextmanager
+    def listening(self) -> Iterator[list[str]]:
+        """Collects what ggml logs meanwhile, and still prints it."""
+        lines: list[str] = []
+
+        def keep(level: int, text: bytes, data: int) -> None:
+            lines.append(text.decode(errors="replace"))
+            sys.stderr.write(lines[-1])
+
+        callback = _LogCallback(keep)
+        self.log_set(callback, None)
+        try:
+            yield lines
+        finally:
+            # ggml also logs while the process exits, when Python can no longer be called.
+            self.log_set(None, None)

@@ -1,0 +1,229 @@
+"""Each of our ops as the ggml nodes that llama.cpp would build for it.
+
+ggml keeps weights and the KV cache in narrow types and activations in f32. So the products and attention take their
+activations widened, which is exact, and their f32 results are rounded to the case's dtype when they are read.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from seatrial.backends.ggml.graph import Graph
+from seatrial.backends.ggml.library import TYPES
+from seatrial.backends.ggml.options import Options
+from seatrial.core.case import Case
+from seatrial.core.dtypes import FLOATS, dtype_name
+from seatrial.core.errors import Unsupported
+
+_DESCENDING = 1
+_ROPE_NORMAL, _ROPE_NEOX = 0, 2
+
+# The dtypes that ggml has kernels for, where that is not all of them. Its CPU backend's supports_op accepts the
+# others too and then aborts (the switches in ggml-cpu/ops.cpp), and Vulkan's does the same for the norms.
+_KNOWN_DTYPES = {
+    **dict.fromkeys(("softmax", "rms_norm", "layer_norm", "top_k", "argmax"), ("f32",)),
+    **dict.fromkeys(("silu", "gelu", "swiglu", "rope"), ("f32", "f16")),
+}
+
+
+def require(case: Case, options: Options) -> None:
+    if case.op not in _BUILDERS:
+        raise Unsupported(f"ggml has no {case.op}")
+    if case.get("format", "none") not in ("none", *TYPES):
+        raise Unsupported(f"ggml has no {case['format']} format")
+    if case.op == "sdpa_backward" and case.dtype != "f32":
+        raise Unsupported("ggml has gradients in f32 only")
+    known = _KNOWN_DTYPES.get(case.op, FLOATS)
+    if options.types == "known" and case.dtype not in known:
+        raise Unsupported(f"ggml has {case.op} in {' and '.join(known)} only")
+
+
+def build(graph: Graph, op: str, options: Options) -> None:
+    _BUILDERS[op](graph, options, *graph.arguments)
+
+
+def _product(g: Graph, weights: int, activations: int, f32: bool) -> int:
+    product = g.op("mul_mat", weights, activations)
+    if f32:
+        g.library.accumulate_in_f32("mul_mat", product)
+    return product
+
+
+def _like(g: Graph, tensor: int, array: np.ndarray) -> None:
+    g.result(tensor, dtype_name(array.dtype), array.shape)
+
+
+def _linear(g: Graph, options: Options, x: Any, w: Any) -> None:
+    product = _product(g, g.input(1), g.input(0, widen=True), options.precision == "f32")
+    g.result(product, "f32", (x.shape[0], w.shape[0]))
+
+
+def _bmm(g: Graph, options: Options, a: Any, b: Any) -> None:
+    product = _product(g, g.transposed(g.input(1, "any")), g.input(0, widen=True), options.precision == "f32")
+    g.result(product, "f32", (*a.shape[:2], b.shape[2]))
+
+
+def _expert_linear(g: Graph, options: Options, x: Any, w: Any, ids: Any) -> None:
+    tokens = g.reshape(g.input(0, "contiguous", widen=True), x.shape[0], 1, x.shape[1])
+    g.result(g.op("mul_mat_id", g.input(1, "contiguous"), tokens, g.input(2)), "f32", (*ids.shape, w.shape[1]))
+
+
+def _route(g: Graph, logits: int, rows: int, cols: int, top: int) -> tuple[int, int]:
+    """The weights and the ids of each row's `top` experts. The ids are a view with gaps."""
+    ids = g.view(g.op("argsort", logits, _DESCENDING), (rows, top), (4 * cols,))
+    chosen = g.op("get_rows", g.reshape(logits, rows, cols, 1), ids)
+    return g.op("soft_max", g.reshape(chosen, rows, top)), ids
+
+
+def _top_k(g: Graph, options: Options, logits: Any, k: int) -> None:
+    rows, cols = logits.shape
+    weights, ids = _route(g, g.input(0, "contiguous"), rows, cols, k)
+    g.result(weights, "f32", (rows, k))
+    g.result(g.op("cont", ids), "i32", (rows, k))
+
+
+def _moe(g: Graph, options: Options, x: Any, router: Any, gate: Any, up: Any, down: Any, top: int) -> None:
+    tokens, width = x.shape
+    rows = g.input(0, "contiguous", widen=True)
+    weights, ids = _route(g, _product(g, g.input(1), rows, f32=True), tokens, router.shape[0], top)
+    rows = g.reshape(rows, tokens, 1, width)
+    gated, raised = (g.op("mul_mat_id", g.input(position, "contiguous"), rows, ids) for position in (2, 3))
+    outputs = g.op("mul_mat_id", g.input(4, "contiguous"), g.op("swiglu_split", gated, raised), ids)
+    weighted = g.op("mul", outputs, g.reshape(weights, tokens, top, 1))
+    total, *others = (g.view(weighted, x.shape, (4 * top * width,), 4 * slot * width) for slot in range(top))
+    for other in others:
+        total = g.op("add", total, other)
+    g.result(total if others else weighted, "f32", x.shape)
+
+
+def _whole_mask(q: Any, k: Any, mask: Any, causal: bool) -> np.ndarray | None:
+    """ggml has no causal flag and cannot broadcast a mask over queries, so the host spells it out, as llama.cpp does."""
+    if mask is None and not causal:
+        return None
+    queries, keys = q.shape[2], k.shape[2]
+    whole = np.zeros((1, 1, queries, keys), np.float32)
+    if causal:
+        whole[..., ~np.tri(queries, keys, keys - queries, dtype=bool)] = -np.inf
+    return whole if mask is None else whole + mask.astype(np.float32)
+
+
+def _sdpa(g: Graph, options: Options, q: Any, k: Any, v: Any, mask: Any, causal: bool, scale: float) -> None:
+    whole = _whole_mask(q, k, mask, causal)
+    with np.errstate(over="ignore"):
+        narrow = None if whole is None else whole.astype(np.float16)
+    queries, keys = g.input(0, widen=True), g.input(1)
+    # FLASH_ATTN_EXT takes only an f16 mask. One that f16 cannot hold goes the way of llama.cpp's `-fa off`.
+    if options.attention == "flash" and (whole is None or narrow is None or np.array_equal(narrow, whole)):
+        added = None if narrow is None else g.constant(3, narrow)
+        out = g.op("flash_attn_ext", queries, keys, g.input(2), added, scale, 0.0, 0.0)
+        g.library.accumulate_in_f32("flash_attn_ext", out)
+        b, h, length, d = q.shape
+        g.result(out, "f32", (b, length, h, d), axes=(0, 2, 1, 3))
+        return
+    added = None if whole is None else g.constant(3, whole)
+    weights = g.op("soft_max_ext", _product(g, keys, queries, f32=True), added, scale, 0.0)
+    g.result(_product(g, g.transposed(g.input(2, "any")), weights, options.precision == "f32"), "f32", q.shape)
+
+
+def _sdpa_backward(
+    g: Graph, options: Options, grad: Any, q: Any, k: Any, v: Any, mask: Any, causal: bool, scale: float
+) -> None:
+    """FLASH_ATTN_BACK is disabled upstream, so this is the gradient of the unfused form, through SOFT_MAX_BACK."""
+    grads, queries = g.input(0, "contiguous"), g.input(1, "contiguous")
+    keys, values = g.input(2), g.input(3)
+    whole = _whole_mask(q, k, mask, causal)
+    added = None if whole is None else g.constant(4, whole)
+    weights = g.op("soft_max_ext", _product(g, keys, queries, f32=True), added, scale, 0.0)
+    score_grads = g.op("soft_max_ext_back", _product(g, values, grads, f32=True), weights, scale, 0.0)
+    g.result(_product(g, g.transposed(keys), score_grads, f32=True), "f32", q.shape)
+
+    b, hkv, kv, d = k.shape
+    # The queries of all heads that share a key head become one axis, which the product then sums over.
+    sharing = q.shape[1] // hkv * q.shape[2]
+    for rows, factors in ((queries, score_grads), (grads, weights)):
+        left = g.transposed(g.reshape(rows, b, hkv, sharing, d))
+        right = g.transposed(g.reshape(factors, b, hkv, sharing, kv))
+        g.result(_product(g, left, right, f32=True), "f32", k.shape)
+
+
+def _softmax(g: Graph, options: Options, x: Any) -> None:
+    _like(g, g.op("soft_max", g.input(0, "contiguous")), x)
+
+
+def _rms_norm(g: Graph, options: Options, x: Any, weight: Any, eps: float) -> None:
+    _like(g, g.op("mul", g.op("rms_norm", g.input(0), eps), g.input(1)), x)
+
+
+def _layer_norm(g: Graph, options: Options, x: Any, weight: Any, bias: Any, eps: float) -> None:
+    _like(g, g.op("add", g.op("mul", g.op("norm", g.input(0), eps), g.input(1)), g.input(2)), x)
+
+
+def _rope(g: Graph, options: Options, x: Any, positions: Any, theta: float, interleaved: bool) -> None:
+    mode = _ROPE_NORMAL if interleaved else _ROPE_NEOX
+    no_scaling = (1.0, 0.0, 1.0, 0.0, 0.0)
+    turned = g.op("rope_ext", g.input(0), g.input(1, "contiguous"), None, x.shape[2], mode, 0, theta, *no_scaling)
+    _like(g, turned, x)
+
+
+def _silu(g: Graph, options: Options, x: Any) -> None:
+    _like(g, g.op("silu", g.input(0)), x)
+
+
+def _gelu(g: Graph, options: Options, x: Any, tanh: bool) -> None:
+    _like(g, g.op("gelu" if tanh else "gelu_erf", g.input(0)), x)
+
+
+def _swiglu(g: Graph, options: Options, gate: Any, up: Any) -> None:
+    _like(g, g.op("swiglu_split", g.input(0), g.input(1)), gate)
+
+
+def _add(g: Graph, options: Options, a: Any, b: Any) -> None:
+    _like(g, g.op("add", g.input(0), g.input(1)), a)
+
+
+def _mul(g: Graph, options: Options, a: Any, b: Any) -> None:
+    _like(g, g.op("mul", g.input(0), g.input(1)), a)
+
+
+def _gather(g: Graph, options: Options, table: Any, ids: Any, dtype: str | None = None) -> None:
+    g.result(g.op("get_rows", g.input(0), g.input(1, "contiguous")), "f32", (ids.shape[0], table.shape[1]))
+
+
+def _cache_write(g: Graph, options: Options, cache: Any, values: Any, positions: Any) -> None:
+    g.overwritten = 0
+    target = g.input(0, "contiguous")
+    _like(g, g.op("set_rows", target, g.input(1, widen=True), g.input(2, "contiguous")), cache)
+
+
+def _cast(g: Graph, options: Options, x: Any, to: str) -> None:
+    g.result(g.op("cast", g.input(0, "any"), TYPES[to]), to, x.shape)
+
+
+def _argmax(g: Graph, options: Options, x: Any) -> None:
+    g.result(g.op("argmax", g.input(0)), "i32", x.shape[:1])
+
+
+_BUILDERS: dict[str, Callable[..., None]] = {
+    "linear": _linear,
+    "quantized_linear": _linear,
+    "expert_linear": _expert_linear,
+    "bmm": _bmm,
+    "moe": _moe,
+    "top_k": _top_k,
+    "softmax": _softmax,
+    "rms_norm": _rms_norm,
+    "layer_norm": _layer_norm,
+    "sdpa": _sdpa,
+    "sdpa_backward": _sdpa_backward,
+    "rope": _rope,
+    "silu": _silu,
+    "gelu": _gelu,
+    "swiglu": _swiglu,
+    "add": _add,
+    "mul": _mul,
+    "gather": _gather,
+    "cache_write": _cache_write,
+    "cast": _cast,
+    "argmax": _argmax,
+}

@@ -1,0 +1,39 @@
+"""The options of `--backend ggml:DEVICE,key=value`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from seatrial.backends.ggml.device import default_threads
+from seatrial.core.errors import UsageError, unknown_name
+
+# The first choice is the default, and is what llama.cpp does.
+_CHOICES = {
+    "attention": ("flash", "matmul"),
+    "precision": ("default", "f32"),
+    "repack": ("on", "off"),
+    "types": ("known", "claimed"),
+}
+OPTION_NAMES = ("lib", "threads", *_CHOICES)
+# GGML_MAX_N_THREADS
+_MOST_THREADS = 512
+
+
+@dataclass(frozen=True)
+class Options:
+    lib: str | None
+    threads: int
+    attention: str
+    precision: str
+    repack: str
+    types: str
+
+    @classmethod
+    def parse(cls, given: Mapping[str, str]) -> "Options":
+        chosen = {name: given.get(name, choices[0]) for name, choices in _CHOICES.items()}
+        for name, value in chosen.items():
+            if value not in _CHOICES[name]:
+                raise unknown_name(f"value of ggml's option {name}", value, _CHOICES[name])
+        threads = given.get("threads", str(min(default_threads(), _MOST_THREADS)))
+        if not (threads.isdecimal() and len(threads) < 4 and 1 <= int(threads) <= _MOST_THREADS):
+            raise UsageError(f"ggml's option threads is {threads!r}. Give a number from 1 to {_MOST_THREADS}.")
+        return cls(lib=given.get("lib"), threads=int(threads), **chosen)
