@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from seatrial import __version__
-from seatrial.cli import results, trials
+from seatrial.cli import logs, results, trials
 from seatrial.core.errors import UsageError
 
 app = typer.Typer(
@@ -23,6 +23,8 @@ app.command()(trials.run)
 app.command("devices")(trials.devices)
 app.command("check")(trials.check)
 app.command("bench")(trials.bench)
+app.command(context_settings={"allow_interspersed_args": False})(logs.watch)
+app.command()(logs.triage)
 app.command()(results.compare)
 app.command()(results.history)
 app.command()(results.merge)

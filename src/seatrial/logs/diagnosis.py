@@ -32,6 +32,15 @@ class Diagnosis:
         self._test: str | None = None
         self._in_test: dict[Signature, Incident] = {}
 
+    @property
+    def has_failure(self) -> bool:
+        return bool(self.current or self._failures)
+
+    @property
+    def fell_back_to_cpu(self) -> bool:
+        """Whether ggml has said that it found no GPU."""
+        return any(rule.cause == "cpu_fallback" and rule.family == "ggml" for rule, _, _ in self._warnings)
+
     def see(self, sighting: Sighting) -> None:
         current = self.current
         if sighting.rule.level == "harmless":

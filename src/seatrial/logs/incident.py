@@ -8,7 +8,7 @@ from typing import Any
 from seatrial.core.record import Status
 from seatrial.core.text import printable
 from seatrial.core.units import size
-from seatrial.logs.rules import Metrics, Rule
+from seatrial.logs.rules import Metrics, Rule, fold
 
 MOST_FOLDED = 12
 EVIDENCE_CHARACTERS = 600
@@ -52,7 +52,7 @@ class Sighting:
 
 def sight(rules: Iterable[Rule], line: int, text: str) -> list[Sighting]:
     """Tries rules, in order of precedence, on a line without its prefix. The first to match has the line."""
-    lowered = text.lower()
+    lowered = fold(text)
     if len(text) <= _LONG_LINE:
         for rule in rules:
             if (start := rule.find(lowered)) >= 0:

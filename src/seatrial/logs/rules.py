@@ -28,11 +28,16 @@ _STATUS_OF_CAUSE = {
 _FIELD = re.compile(r"\{([a-z_][a-z0-9_]*)\}")
 
 
+def fold(text: str) -> str:
+    """Lowers ASCII alone, as the scanner does. That also keeps every character in its place."""
+    return text.lower() if text.isascii() else text.encode(errors="replace").lower().decode()
+
+
 class Phrase:
     r"""Text to find in a line, in any case. `*` skips any text, `\*` is a star, and `^` and `$` are the line's ends."""
 
     def __init__(self, text: str) -> None:
-        text = text.lower()
+        text = fold(text)
         self._at_start, self._at_end = text.startswith("^"), text.endswith("$")
         pieces = re.split(r"(?<!\\)\*", text.removeprefix("^").removesuffix("$"))
         self._pieces = [piece.replace("\\*", "*") for piece in pieces]
@@ -149,6 +154,8 @@ def _problem(rule: Rule) -> str | None:
     if not rule.summary and rule.level != "harmless":
         return "it has no `summary`"
     for text, phrase in zip(rule.match, rule.phrases, strict=True):
+        if "\n" in text or "\r" in text:
+            return f"{text!r} spans lines, and each line is matched alone"
         if len(phrase.keyword.strip()) < SHORTEST_KEYWORD:
             return f"{text!r} needs {SHORTEST_KEYWORD} or more characters in a row, or it would match too much"
     for template in rule.read:

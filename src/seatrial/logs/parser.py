@@ -1,0 +1,188 @@
+"""Reads one log as it comes, and gives its results at once and its findings at the end."""
+
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from seatrial.core.record import Record, Status
+from seatrial.core.text import printable
+from seatrial.core.units import plural, size
+from seatrial.logs.incident import Incident, Sighting, Signature, sight
+from seatrial.logs.prefixes import without_prefix
+from seatrial.logs.readers import READERS
+from seatrial.logs.reading import Device, Reader, Reading, sentence
+from seatrial.logs.rules import Rule, load_rules
+from seatrial.logs.scanner import Keywords, Scanner
+
+NOT_RECOGNISED = "not_recognised"
+
+_FLOOD_LINES = 64
+"""After this many lines that differ only in their digits, more of them are counted and not read."""
+_REMEMBERED = 4096
+_REMEMBERED_BYTES = 1024
+_SHOWN_OUTPUT_LINES = 20
+
+
+class Vocabulary:
+    """Every keyword of the readers and the rules, compiled once for any number of logs."""
+
+    def __init__(self, tables: Iterable[Path] = ()) -> None:
+        self._rules = load_rules(tables)
+        owners: dict[str, tuple[set[int], set[int]]] = {}
+        for index, reader in enumerate(READERS):
+            for word in reader.keywords:
+                owners.setdefault(word, (set(), set()))[0].add(index)
+        for index, rule in enumerate(self._rules):
+            for phrase in rule.phrases:
+                owners.setdefault(phrase.keyword, (set(), set()))[1].add(index)
+        self.keywords = Keywords(list(owners))
+        self._owners = list(owners.values())
+        self._known: dict[frozenset[int], tuple[frozenset[int], list[Rule]]] = {}
+
+    def owners(self, keywords: Sequence[int]) -> tuple[frozenset[int], list[Rule]]:
+        """The readers, by index, and the rules that these keywords call for."""
+        key = frozenset(keywords)
+        if key not in self._known:
+            if len(self._known) >= _REMEMBERED:
+                self._known.clear()
+            readers = frozenset(index for word in key for index in self._owners[word][0])
+            rules = sorted({index for word in key for index in self._owners[word][1]})
+            self._known[key] = readers, [self._rules[index] for index in rules]
+        return self._known[key]
+
+
+class LogParser:
+    def __init__(self, source: str, vocabulary: Vocabulary, emit: Callable[[Record], None]) -> None:
+        self._vocabulary = vocabulary
+        self._scanner = Scanner(vocabulary.keywords)
+        self.reading = Reading(source, self._scanner, emit)
+        self._readers: list[Reader] = [reader(self.reading) for reader in READERS]
+        self._floods: dict[tuple[bytes, tuple[int, ...]], tuple[int, list[Signature]]] = {}
+        self._floods_step = 0
+
+    @property
+    def in_tests(self) -> bool:
+        """Whether a tool is between the start of its tests and their end."""
+        return any(reader.running for reader in self._readers)
+
+    def feed(self, data: bytes) -> None:
+        for line in self._scanner.feed(data):
+            self._read(*line)
+
+    def close_input(self) -> None:
+        """Reads a last line that has no line end."""
+        for line in self._scanner.close():
+            self._read(*line)
+
+    def last_output(self) -> list[str]:
+        return [printable(text[-500:]) for text in self._scanner.recent() if text.strip()][-_SHOWN_OUTPUT_LINES:]
+
+    def _read(self, line: int, raw: bytes, keywords: tuple[int, ...]) -> None:
+        wanted, rules = self._vocabulary.owners(keywords)
+        text = None
+        if wanted or self._scanner.every_line:
+            text = without_prefix(raw.decode(errors="replace"))
+            following = 0
+            for index, reader in enumerate(self._readers):
+                if reader.follow or index in wanted:
+                    reader.follow = reader.follow and reader.follow - 1
+                    reader.read(line, text)
+                    following += reader.follow
+            self._scanner.every_line = following > 0
+        if rules:
+            self._diagnose(line, raw, text, keywords, rules)
+
+    def _diagnose(self, line: int, raw: bytes, text: str | None, keywords: tuple[int, ...], rules: list[Rule]) -> None:
+        diagnosis = self.reading.diagnosis
+        if self._floods_step != self.reading.steps or len(self._floods) >= _REMEMBERED:
+            self._floods, self._floods_step = {}, self.reading.steps
+        key = (raw.translate(None, b"0123456789"), keywords)
+        seen, signatures = self._floods.get(key, (0, []))
+        if seen >= _FLOOD_LINES:
+            for signature in signatures:
+                diagnosis.see_again(signature, line)
+            return
+        sightings = sight(rules, line, without_prefix(raw.decode(errors="replace")) if text is None else text)
+        for sighting in sightings:
+            diagnosis.see(sighting)
+        if len(raw) <= _REMEMBERED_BYTES:
+            self._floods[key] = seen + 1, [sighting.signature for sighting in sightings]
+
+    def finish(self, details: dict[str, Any] | None = None) -> list[Device]:
+        """Emits the devices and findings, each finding with `details`. Returns the devices."""
+        self.close_input()
+        reading = self.reading
+        for reader in self._readers:
+            reader.finish()
+        for device in reading.devices.values():
+            _record_device(reading, device)
+        incidents = reading.diagnosis.finish()
+        for incident in incidents:
+            _record_finding(reading, incident, details or {})
+        if left_out := reading.diagnosis.left_out:
+            message = f"{plural(left_out, 'more finding')} left out: the log has too many kinds."
+            reading.record("finding", Status.UNKNOWN, self._scanner.lines, message, cause="unknown")
+        if not incidents and not reading.results:
+            self._record_silence(details or {})
+        return list(reading.devices.values())
+
+    def _record_silence(self, details: dict[str, Any]) -> None:
+        reading, lines = self.reading, plural(self._scanner.lines, "line")
+        if harmless := reading.diagnosis.harmless:
+            message = f"No failure in {lines}. What looks like one is harmless: {harmless.rule.summary}."
+            details = details | {"evidence": harmless.evidence}
+            reading.record("finding", Status.PASS, harmless.line, message, details=details)
+            return
+        what = "Only a device" if reading.devices else "Nothing"
+        message = f"{what} was recognised in {lines}: no result and no known failure. That does not show health."
+        details = details | {"advice": "If it shows a failure that you know, add its text with --causes."}
+        reading.record("finding", Status.UNKNOWN, 0, message, cause=NOT_RECOGNISED, details=details)
+
+
+def _record_device(reading: Reading, device: Device) -> None:
+    features = [{"name": name, "claimed": claimed, "works": None} for name, claimed in device.features.items()]
+    details = {"api": device.api or None, "features": features, "facts": device.facts}
+    message = ", ".join((device.name, *device.facts.values())) + ", as the log describes it."
+    reading.record(
+        "device", Status.PASS, device.line, message, device=device.name, metrics=device.limits, details=details
+    )
+
+
+def _record_finding(reading: Reading, incident: Incident, details: dict[str, Any]) -> None:
+    rule, metrics, summary = incident.lead.rule, incident.metrics, incident.summary
+    device = _device_at(reading, incident.lead.line)
+    working_set = device and device.limits.get("working_set_bytes")
+    if working_set and rule.cause == "out_of_memory" and "required_bytes" in metrics and "limit_bytes" not in metrics:
+        over = metrics["required_bytes"] > working_set
+        summary += f", {'more than' if over else 'though that is under'} the working set of {size(working_set)}"
+        metrics |= {"working_set_bytes": working_set} | ({"limit_bytes": working_set} if over else {})
+    details = details | incident.details | {"evidence": incident.lead.evidence, "advice": rule.advice}
+    optional = {
+        "aftermath": [_quote(sighting) for sighting in incident.folded],
+        "count": incident.count if incident.count > 1 else None,
+        "tests": incident.tests,
+        "passed_in": incident.passed_in,
+    }
+    reading.record(
+        "finding",
+        incident.status,
+        incident.lead.line,
+        sentence(summary),
+        cause=rule.cause,
+        phase=rule.phase,
+        device=device and device.name,
+        case=incident.tests[0] if incident.tests else None,
+        metrics=metrics,
+        details=details | {name: value for name, value in optional.items() if value},
+    )
+
+
+def _device_at(reading: Reading, line: int) -> Device | None:
+    """The last device named before a line, or the log's only one."""
+    devices = list(reading.devices.values())
+    earlier = [device for device in devices if device.line <= line]
+    return earlier[-1] if earlier else devices[0] if len(devices) == 1 else None
+
+
+def _quote(sighting: Sighting) -> dict[str, Any]:
+    return {"line": sighting.line, "evidence": sighting.evidence, "summary": sighting.rule.summary}

@@ -1,0 +1,12 @@
+"""One reader for each tool's output."""
+
+from seatrial.logs.readers.apple_reports import CrashReport, JetsamReport
+from seatrial.logs.readers.backend_ops import BackendOps
+from seatrial.logs.readers.devices import Devices, Pipelines
+from seatrial.logs.readers.generation import Generation
+from seatrial.logs.readers.llama_bench import LlamaBench
+from seatrial.logs.readers.sdpa_table import SdpaTable
+from seatrial.logs.readers.xctest import XCTest
+
+READERS = (Devices, Pipelines, CrashReport, JetsamReport, Generation, XCTest, BackendOps, LlamaBench, SdpaTable)
+"""They get each line, and the log's end, in this order: devices and rounds come before the tests that hold them."""

@@ -1,0 +1,43 @@
+"""Splits a row of a table, as tools print it and as spreadsheets save it again."""
+
+import csv
+
+_LONGEST_ROW = 8192
+
+
+def cells(text: str, delimiter: str) -> list[str]:
+    """The delimiter is `|`, a space for any run of blanks, or CSV's. Text that is no row gives no cells."""
+    if len(text) > _LONGEST_ROW:
+        return []
+    if delimiter == "|":
+        return [cell.strip(" \t*`\xa0") for cell in text.strip().strip("|").split("|")]
+    if delimiter == " ":
+        return text.split()
+    if text.count('"') % 2:
+        return []
+    try:
+        return [cell.strip() for cell in next(csv.reader([text], delimiter=delimiter, skipinitialspace=True), [])]
+    except csv.Error:
+        return []
+
+
+class Header:
+    """The names of a table's columns, which give its rows their keys."""
+
+    def __init__(self, text: str) -> None:
+        self.delimiter = max("|,;\t", key=text.count) if any(mark in text for mark in "|,;\t") else " "
+        self.names = [name.lower() for name in cells(text, self.delimiter)]
+        while self.names and not self.names[-1]:
+            self.names.pop()
+
+    def has(self, *names: str) -> bool:
+        return all(name in self.names for name in names)
+
+    def row(self, text: str) -> dict[str, str]:
+        """Empty unless the text has this table's shape. Blank cells may be missing from its end, or added to it."""
+        values = cells(text, self.delimiter)
+        if any(values[len(self.names) :]):
+            return {}
+        if self.delimiter == "\t":
+            values += [""] * (len(self.names) - len(values))
+        return dict(zip(self.names, values, strict=False)) if len(values) >= len(self.names) else {}

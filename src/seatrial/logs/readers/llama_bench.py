@@ -1,0 +1,247 @@
+"""`llama-bench` in its Markdown, CSV, JSON and JSON Lines forms, whole or cut off."""
+
+import re
+from typing import Any
+
+from seatrial.core.record import Status
+from seatrial.logs import verdicts
+from seatrial.logs.numbers import NUMBER, number
+from seatrial.logs.readers.cells import Header, cells
+from seatrial.logs.reading import Reader, Reading
+from seatrial.logs.rules import Rule
+
+_NO_GPU = Rule(
+    level="warning",
+    cause="cpu_fallback",
+    summary="llama-bench names a GPU backend, but found no GPU",
+    advice="These timings are the CPU's, and are recorded as ggml:CPU. Check the driver with --list-devices.",
+)
+
+# The settings that make one case another: the name in a table, the name in JSON and CSV, and the default values.
+_SETTINGS = (
+    ("threads", "n_threads", ()),
+    ("ngl", "n_gpu_layers", ("99", "100", "999", "-1")),
+    ("n_cpu_moe", "n_cpu_moe", ("0",)),
+    ("n_batch", "n_batch", ("2048",)),
+    ("n_ubatch", "n_ubatch", ("512",)),
+    ("type_k", "type_k", ("f16",)),
+    ("type_v", "type_v", ("f16",)),
+    ("fa", "flash_attn", ("0", "-1")),
+    ("sm", "split_mode", ("layer",)),
+    ("main_gpu", "main_gpu", ("0",)),
+    ("nkvo", "no_kv_offload", ("0",)),
+    ("dev", "devices", ("auto",)),
+    ("ts", "tensor_split", ("0.00", "0,00", "0", "0.0")),
+    ("ot", "tensor_buft_overrides", ("none",)),
+    ("mmap", "use_mmap", ("1",)),
+    ("dio", "use_direct_io", ("0",)),
+    ("lm", "load_mode", ("mmap", "auto")),
+    ("embd", "embeddings", ("0",)),
+    ("nopo", "no_op_offload", ("0",)),
+    ("noh", "no_host", ("0",)),
+    ("cpu_mask", "cpu_mask", ("0x0",)),
+    ("cpu_strict", "cpu_strict", ("0",)),
+    ("poll", "poll", ("50",)),
+    ("fitt", "fit_target", ("0",)),
+    ("fitc", "fit_min_ctx", ("0",)),
+)
+_CPU_BACKENDS = ("CPU", "BLAS", "ZenDNN", "RPC", "")
+
+_TEST = re.compile(r"(?:pp ?(\d{1,9}))?\+?(?:tg ?(\d{1,9}))?(?: @ d(\d{1,9}))?")
+_RATE = re.compile(rf"({NUMBER})(?:\s[^\d|]{{1,12}}({NUMBER}))?")
+_BUILD = re.compile(r"build: \w{1,40} \(\d{1,9}\)")
+_TOKEN = re.compile(
+    r'"(?P<key>\w{1,60})"\s{0,9}:|"(?P<text>(?:[^"\\]|\\.){0,2000})"|(?P<word>[\w.+-]{1,60}(?:,\d{1,60})?)|(?P<mark>[][{}])'
+)
+_FOLLOWED_LINES = 50
+_FOLLOWED_JSON_LINES = 5000
+"""A verbose run logs this much between its last result and its closing bracket."""
+_MOST_FIELDS = 200
+_MOST_SAMPLES = 10_000
+
+
+class LlamaBench(Reader):
+    keywords = (" t/s", "|t/s", "ib |", "±", "build: ", "build_commit", "avg_ns", 'z","')
+
+    def __init__(self, reading: Reading) -> None:
+        super().__init__(reading)
+        self._table: Header | None = None
+        self._csv: Header | None = None
+        self._fields: dict[str, str] | None = None
+        """Those of the JSON object that is being read."""
+        self._key: str | None = None
+        self._in_list = False
+        self._samples_ns: list[float] = []
+        self._awaits: str | None = None
+        """What would close the output that has begun: `build`, `]` or a first `row`."""
+        self._last_line = 0
+
+    def read(self, line: int, text: str) -> None:
+        if self._read_json(line, text) or self._read_markdown(line, text) or self._read_csv(line, text):
+            self.follow = _FOLLOWED_JSON_LINES if self._awaits == "]" else _FOLLOWED_LINES
+            self._last_line = line
+            self.running = self._awaits is not None
+
+    def _begin(self, awaits: str) -> None:
+        """A table's header, or an opening bracket."""
+        self.finish()
+        self._awaits = awaits
+
+    def _read_markdown(self, line: int, text: str) -> bool:
+        if self._awaits == "build" and _BUILD.search(text[:200]):
+            self._awaits = None
+            return True
+        if text.count("|") < 4:
+            return False
+        if "t/s" in text and (header := Header(text)).has("model", "test", "t/s"):
+            if self._table is None or self._awaits != "build" or self._last_line < line - 1:
+                self._begin("build")
+            self._table = header
+            return True
+        row = self._table.row(text) if self._table else {}
+        if not row and len(values := cells(text, "|")) >= 6 and values[1].endswith("iB"):
+            # Rows pasted without their header: the columns at both ends are always the same.
+            row = dict(
+                zip(("model", "size", "params", "backend", "test", "t/s"), values[:4] + values[-2:], strict=True)
+            )
+        test, rate = _TEST.fullmatch(row.get("test", "")), _RATE.fullmatch(row.get("t/s", ""))
+        cut = self.reading.scanner.at_cut_end and not text.endswith("|")
+        if not (test and rate and (test[1] or test[2])) or cut:
+            return False
+        fields = {long: row.get(short, row.get(long, "")) for short, long, _ in _SETTINGS}
+        fields |= {"model_type": row["model"], "backends": row.get("backend", ""), "avg_ts": rate[1]}
+        fields |= {"n_prompt": test[1] or "0", "n_gen": test[2] or "0", "n_depth": test[3] or "0"}
+        return self._record(line, text, fields | ({"stddev_ts": rate[2]} if rate[2] else {}), [])
+
+    def _read_csv(self, line: int, text: str) -> bool:
+        if "avg_ts" in text.lower() and (header := Header(text)).has("n_prompt", "n_gen", "avg_ts"):
+            self._begin("row")
+            self._csv = header
+            return True
+        if self._csv is None:
+            return False
+        if self._record(line, text, self._csv.row(text), []):
+            self._awaits = None
+            return True
+        if text.startswith('"') and self.reading.scanner.at_cut_end and self.follow:
+            self._awaits = "row"
+        return False
+
+    def _read_json(self, line: int, text: str) -> bool:
+        opening = min((at for key in ('"build_commit"', '"avg_ns"') if (at := text.find(key)) >= 0), default=-1)
+        if self._fields is None and opening >= 0 and '":' in text[opening : opening + 20].replace(" ", ""):
+            if self._opens_array(text[:opening]):
+                self._begin("]")
+            self._fields, self._samples_ns, self._in_list = {}, [], False
+            text = text[opening:]
+        elif self._fields is None:
+            if self._awaits == "]" and text.lstrip(",} ") == "]":
+                self._awaits = None
+                return True
+            return False
+        elif not text.startswith(('"', "]", "}")) and not (self._in_list and text[:1].isdigit()):
+            return False
+        for token in _TOKEN.finditer(text):
+            self._take(line, text, token)
+        return True
+
+    def _opens_array(self, before: str) -> bool:
+        if before.replace(" ", "").endswith("[{"):
+            return True
+        if before.strip():
+            return False
+        # Under a terminal, the program's own log stands between the bracket and the first object.
+        marks = [
+            text.rstrip()[-1]
+            for text in self.reading.scanner.recent()
+            if text.split()[-1:] in (["["], ["]"], ["},"], ["}"], [","])
+        ]
+        return marks[-1:] == ["["]
+
+    def _take(self, line: int, text: str, token: re.Match[str]) -> None:
+        mark = token["mark"]
+        if self._fields is None:
+            if mark == "{":
+                self._fields, self._samples_ns = {}, []
+            elif mark == "]":
+                self._awaits = None
+        elif token["key"]:
+            if token["key"] == "build_commit" and "build_commit" in self._fields:
+                self._fields, self._samples_ns = {}, []
+            self._key, self._in_list = token["key"], False
+        elif mark == "}":
+            fields, self._fields = self._fields, None
+            self._record(line, text, fields, self._samples_ns)
+        elif mark:
+            self._in_list = mark == "["
+        elif self._in_list:
+            if self._key == "samples_ns" and len(self._samples_ns) < _MOST_SAMPLES:
+                self._samples_ns += [float(part) for part in (token["word"] or "").split(",") if part.isdecimal()]
+        elif self._key and len(self._fields) < _MOST_FIELDS:
+            self._fields[self._key], self._key = token["word"] or token["text"], None
+
+    def _record(self, line: int, text: str, fields: dict[str, str], samples_ns: list[float]) -> bool:
+        prompt, generated, depth = (fields.get(name, "") for name in ("n_prompt", "n_gen", "n_depth"))
+        rate = re.fullmatch(NUMBER, fields.get("avg_ts", ""))
+        if not (rate and all(count.isdecimal() and len(count) < 10 for count in (prompt, generated))):
+            return False
+        tokens = int(prompt) + int(generated)
+        test = "+".join(f"{name}{int(count)}" for name, count in (("pp", prompt), ("tg", generated)) if int(count))
+        metric = "total_tok_s" if "+" in test else "prefill_tok_s" if int(prompt) else "decode_tok_s"
+        settings = [f"depth={depth}"] if depth not in ("", "0") else []
+        for short, long, defaults in _SETTINGS:
+            value = fields.get(long, "")
+            value = {"true": "1", "false": "0"}.get(value.lower(), value)
+            if value and value not in defaults:
+                settings.append(f"{short}={value}")
+        speed, details = number(rate[0]), _details(fields)
+        message = f"{test}: {speed:.2f}" + (f" ± {details['stddev']:.2f}" if "stddev" in details else "") + " tok/s."
+        samples = [tokens * 1e9 / ns for ns in samples_ns if ns > 0]
+        if moved := verdicts.drift(samples, "tok/s"):
+            details["flags"] = ["drift"]
+            self.reading.conclude(verdicts.DRIFT, line, message, subject=f"{test}, {moved}")
+        backend, device = self._where(line, fields)
+        self.reading.record(
+            "llm",
+            Status.PASS if speed > 0 and tokens else Status.UNKNOWN,
+            line,
+            message,
+            backend=backend,
+            device=device,
+            model=fields.get("model_type") or fields.get("model_filename"),
+            case=test + (":" + ",".join(settings) if settings else ""),
+            metrics={metric: speed},
+            samples={metric: samples} if samples else {},
+            details=details,
+        )
+        return True
+
+    def _where(self, line: int, fields: dict[str, str]) -> tuple[str, str | None]:
+        """The backend and device that did the work. The `backends` field only lists what the build has."""
+        reading = self.reading
+        named = fields.get("backends")
+        if named is None:
+            named = ",".join(
+                name for name in ("CUDA", "Vulkan", "Metal", "SYCL") if fields.get(name.lower()) in ("1", "true")
+            )
+        gpus = [name for name in named.split(",") if name not in _CPU_BACKENDS]
+        if gpus and (fields.get("gpu_info") == "" and "backends" in fields):
+            reading.conclude(_NO_GPU, line, f'"backends": "{named}", "gpu_info": ""')
+            gpus = []
+        if fields.get("devices") == "none" or reading.diagnosis.fell_back_to_cpu:
+            gpus = []
+        if name := fields.get("gpu_info" if gpus else "cpu_info"):
+            return f"ggml:{gpus[0] if gpus else 'CPU'}", reading.use_device(name, line).name
+        return (f"ggml:{gpus[0]}", reading.device and reading.device.name) if gpus else ("ggml:CPU", None)
+
+    def finish(self) -> None:
+        if self._awaits or (self._fields and "model_type" in self._fields):
+            self.reading.cut_short("llama-bench", self._last_line, from_start=True)
+        self._awaits = self._fields = None
+
+
+def _details(fields: dict[str, str]) -> dict[str, Any]:
+    details: dict[str, Any] = {"clock": "wall"}
+    if re.fullmatch(NUMBER, fields.get("stddev_ts", "")):
+        details["stddev"] = number(fields["stddev_ts"])
+    return details | {name: fields[name] for name in ("build_commit", "model_filename") if fields.get(name)}

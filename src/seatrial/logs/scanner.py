@@ -1,0 +1,138 @@
+"""Turns a stream of bytes into the lines that hold a keyword, without a Python step for each of the others."""
+
+import codecs
+import re
+from collections.abc import Iterator, Sequence
+
+from ahocorasick_rs import BytesAhoCorasick, Implementation
+
+LONGEST_LINE = 1 << 20
+"""A longer line is read in pieces."""
+
+_RECENT_BYTES = 8192
+_MESSAGE_BYTES = 4096
+_SNIFF_BYTES = 4
+_FOLD = bytes.maketrans(b"ABCDEFGHIJKLMNOPQRSTUVWXYZ\r", b"abcdefghijklmnopqrstuvwxyz\n")
+_COLOUR = re.compile(rb"\x1b\[[0-?]*[ -/]*[@-~]")
+
+
+class Keywords:
+    def __init__(self, words: Sequence[str]) -> None:
+        self._automaton = BytesAhoCorasick([word.encode() for word in words], implementation=Implementation.DFA)
+
+    def find(self, folded: bytes) -> list[tuple[int, int, int]]:
+        """The index, start and end of every occurrence, in order of their ends."""
+        return self._automaton.find_matches_as_indexes(folded, overlapping=True)
+
+
+class Scanner:
+    """Lines are numbered as `grep -n` does. A carriage return ends a line too, as after a progress bar."""
+
+    def __init__(self, keywords: Keywords) -> None:
+        self.every_line = False
+        """While it is set, lines without a keyword are given too."""
+        self.at_cut_end = False
+        """Whether the line in hand is the last, and lacks its line end."""
+        self._keywords = keywords
+        self._head: bytes | None = b""
+        self._wide: codecs.IncrementalDecoder | None = None
+        self._pending = bytearray()
+        self._newlines = self._returns = 0
+        self._earlier = self._block = b""
+        self._position = 0
+
+    @property
+    def lines(self) -> int:
+        """How many have been read."""
+        return (self._newlines or self._returns) + (self.at_cut_end or bool(self._pending))
+
+    def recent(self) -> list[str]:
+        """The lines just before the one in hand. Between feeds, the last ones, with what there is of the next."""
+        data = self._earlier + self._block[max(0, self._position - _RECENT_BYTES) : self._position]
+        if not self._block:
+            data += _COLOUR.sub(b"", self._pending[-_RECENT_BYTES:])
+        return data[-_RECENT_BYTES:].decode(errors="replace").splitlines()
+
+    def feed(self, data: bytes) -> Iterator[tuple[int, bytes, tuple[int, ...]]]:
+        """Gives each line's number, its bytes as UTF-8 without colours, and the indices of its keywords."""
+        data = self._as_utf8(data)
+        whole = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+        if whole:
+            block = bytes(self._pending) + data[:whole]
+            self._pending = bytearray(data[whole:])
+            yield from self._scan(block)
+        else:
+            self._pending += data
+        if len(self._pending) > LONGEST_LINE:
+            cut = self._quiet_place()
+            block = bytes(self._pending[:cut])
+            del self._pending[:cut]
+            yield from self._scan(block)
+
+    def close(self) -> Iterator[tuple[int, bytes, tuple[int, ...]]]:
+        if self._head:
+            head, self._head = self._head, None
+            yield from self.feed(head)
+        block, self._pending = bytes(self._pending), bytearray()
+        self.at_cut_end = bool(block)
+        yield from self._scan(block)
+
+    def _as_utf8(self, data: bytes) -> bytes:
+        if self._head is not None:
+            data = self._head + data
+            if len(data) < _SNIFF_BYTES:
+                self._head = data
+                return b""
+            self._head = None
+            if encoding := _wide_encoding(data):
+                self._wide = codecs.getincrementaldecoder(encoding)(errors="replace")
+        if self._wide:
+            data = self._wide.decode(data).encode(errors="replace")
+        # Dropping NULs also reads UTF-16 that was appended to a narrow file, as PowerShell's `>>` does.
+        return data.replace(b"\0", b"")
+
+    def _quiet_place(self) -> int:
+        """Where to cut an endless line so that the message at the cut stays whole."""
+        first = len(self._pending) - 2 * _MESSAGE_BYTES
+        hits = self._keywords.find(bytes(self._pending[first:]).translate(_FOLD))
+        cut = first + min((start for _, start, _ in hits), default=_MESSAGE_BYTES) - _MESSAGE_BYTES // 8
+        return self._pending.rfind(b",", cut - _MESSAGE_BYTES // 8, cut) + 1 or cut
+
+    def _scan(self, block: bytes) -> Iterator[tuple[int, bytes, tuple[int, ...]]]:
+        if b"\x1b" in block:
+            block = _COLOUR.sub(b"", block)
+        self._block = block
+        folded = block.translate(_FOLD)
+        hits = self._keywords.find(folded)
+        size, total = len(block), len(hits)
+        position = counted = index = 0
+        while position < size and (index < total or self.every_line):
+            start = position if self.every_line else folded.rfind(b"\n", position, hits[index][1]) + 1 or position
+            end = folded.find(b"\n", start)
+            if end < 0:
+                end = size
+            position, first = end + 1, index
+            while index < total and hits[index][1] <= end:
+                index += 1
+            if start < end:
+                self._count(counted, start)
+                self._position = counted = start
+                found = tuple([hit[0] for hit in hits[first:index]])
+                yield (self._newlines or self._returns) + 1, block[start:end], found
+        self._count(counted, size)
+        self._earlier = (self._earlier + block[-_RECENT_BYTES:])[-_RECENT_BYTES:]
+        self._block, self._position = b"", 0
+
+    def _count(self, start: int, end: int) -> None:
+        self._newlines += self._block.count(b"\n", start, end)
+        if not self._newlines:
+            self._returns += self._block.count(b"\r", start, end)
+
+
+def _wide_encoding(head: bytes) -> str | None:
+    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    zeros = tuple(byte == 0 for byte in head[:_SNIFF_BYTES])
+    return {(False, True, False, True): "utf-16-le", (True, False, True, False): "utf-16-be"}.get(zeros)
