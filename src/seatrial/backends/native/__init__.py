@@ -1,0 +1,1 @@
+"""`native`: Seatrial's own GPU backend, in WGSL on wgpu. docs/native.md describes its layers."""

@@ -1,0 +1,114 @@
+"""The `native` backend as trials see it."""
+
+import re
+
+import wgpu
+from wgpu.backends import wgpu_native
+
+from seatrial.backends import host
+from seatrial.backends.base import Backend, Call, Context, Device, Feature, Task
+from seatrial.backends.native.adapters import adapters, find_adapter, is_software
+from seatrial.backends.native.calls import CaseCall, CopyCall
+from seatrial.backends.native.capabilities import OPTIONAL_FEATURES, WGPU_LIMITS
+from seatrial.backends.native.families.attention import LARGEST_HEAD
+from seatrial.backends.native.library import Library
+from seatrial.backends.native.operations import OPERATIONS, VARIANT_NAMES, WEIGHT_ARGUMENTS
+from seatrial.backends.native.probes import Prober, open_gpu
+from seatrial.backends.native.tuning import TuningCache, cache_folder
+from seatrial.core.case import Case
+from seatrial.core.errors import Unsupported, unknown_name
+from seatrial.core.profile import Profile
+from seatrial.ops import get_op
+
+_TUNE = ("auto", "on", "off", "again")
+
+
+def _one_of(what: str, given: str, choices: tuple[str, ...]) -> str:
+    if given not in choices:
+        raise unknown_name(what, given, choices)
+    return given
+
+
+class NativeBackend(Backend):
+    options = ("variant", "without", "tune")
+    emulates = True
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        options = context.options
+        forced = _one_of("variant", options["variant"], VARIANT_NAMES) if "variant" in options else None
+        tune = _one_of("value of tune", options.get("tune", "auto"), _TUNE)
+        named = options["without"].split("+") if "without" in options else []
+        without = [_one_of("feature", name, (*OPTIONAL_FEATURES, "all")) for name in named]
+        adapter = find_adapter(context.device)
+        self.gpu, self._features = open_gpu(
+            adapter, context.profile, OPTIONAL_FEATURES if "all" in without else without, context.validate
+        )
+        self._software = self.gpu.capabilities.software
+        tunes = not self._software if tune == "auto" else tune != "off"
+        cache = TuningCache(self.gpu, cache_folder(), fresh=tune == "again") if tunes else None
+        self.library = Library(self.gpu, forced, cache, context.phase)
+        self._throttle = host.Throttle() if self._software else None
+
+    def describe(self) -> Device:
+        info, limits = self.gpu.adapter.info, self.gpu.capabilities.limits
+        return Device(
+            name=info["device"],
+            kind="software" if self._software else "gpu",
+            api=info["backend_type"],
+            memory_bytes=limits.get("working_set_bytes"),
+            cache_bytes=host.cache_bytes() if self._software else None,
+            limits={name: value for name, value in limits.items() if name != "working_set_bytes"},
+            versions={"wgpu": wgpu.__version__, "wgpu-native": wgpu_native.__version__}
+            | ({"driver": info["description"]} if info["description"] else {}),
+        )
+
+    def devices(self) -> list[str]:
+        gpus = [str(index) for index, adapter in enumerate(adapters()) if not is_software(adapter)]
+        return gpus if len(gpus) > 1 else []
+
+    def probe(self) -> list[Feature]:
+        return [*self._features, Prober(self.gpu).test("long_loops")]
+
+    def profile(self) -> Profile:
+        device = self.describe()
+        reported = f"reported by wgpu {wgpu.__version__}"
+        tested = {feature.name: feature for feature in self._features if feature.works is not None or not feature.note}
+        return Profile(
+            name=re.sub(r"[^a-z0-9]+", "-", device.name.lower()).strip("-"),
+            device=device.name,
+            api=device.api,
+            limits=device.limits,
+            features={name: bool(feature.works) for name, feature in tested.items()},
+            sources={name: reported if name in WGPU_LIMITS else "measured on the device" for name in device.limits}
+            | {name: "tested on the device" if feature.claimed else reported for name, feature in tested.items()},
+        )
+
+    def require(self, case: Case) -> None:
+        if case.op not in OPERATIONS:
+            raise Unsupported(f"native has no kernel for {case.op}.")
+        if case.op == "sdpa" and case["d"] > LARGEST_HEAD:
+            raise Unsupported(f"native's attention takes heads of up to {LARGEST_HEAD}.")
+        op = get_op(case.op)
+        for position, operand in enumerate(op.operands(case)):
+            if hasattr(operand, "nbytes") and position not in WEIGHT_ARGUMENTS.get(case.op, ()):
+                self.gpu.require(operand.nbytes, f"argument {position}")
+        for result in op.results(case):
+            self.gpu.require(result.nbytes, "the result")
+
+    def prepare(self, task: Task) -> Call:
+        self.require(task.case)
+        return CaseCall(self.library, task)
+
+    def copy(self, size_bytes: int) -> Call:
+        return CopyCall(self.library, size_bytes)
+
+    def healthy(self) -> bool:
+        try:
+            self.gpu.wait()
+        except wgpu.GPUError:
+            return False
+        return True
+
+    def throttled(self) -> str | None:
+        return self._throttle() if self._throttle else None

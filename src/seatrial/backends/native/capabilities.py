@@ -1,0 +1,69 @@
+"""What kernels may use of a device: its limits and working features, narrowed to a profile's when emulating."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from seatrial.backends.native.shader import Shader, specialise
+from seatrial.core.profile import Profile
+
+# A profile's name for each limit that wgpu reports.
+WGPU_LIMITS = {
+    "buffer_bytes": "max-buffer-size",
+    "binding_bytes": "max-storage-buffer-binding-size",
+    "workgroup_memory_bytes": "max-compute-workgroup-storage-size",
+    "workgroup_threads": "max-compute-invocations-per-workgroup",
+    "workgroup_size_x": "max-compute-workgroup-size-x",
+    "workgroups_per_dimension": "max-compute-workgroups-per-dimension",
+    "storage_buffers": "max-storage-buffers-per-shader-stage",
+}
+OPTIONAL_FEATURES = ("f16", "subgroups", "packed_dot", "timestamps", "immediates", "f16_subnormals")
+_USUAL_SUBGROUP_WIDTH = 32
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    limits: Mapping[str, int]
+    """The keys of WGPU_LIMITS, and `working_set_bytes` and `subgroup_width` where they are known."""
+    features: frozenset[str]
+    software: bool = False
+
+    def narrowed_to(self, profile: Profile) -> "Capabilities":
+        """The lower of each limit, and only the features that the profile is known to have."""
+        limits = dict(self.limits)
+        for name in (*WGPU_LIMITS, "working_set_bytes", "subgroup_width"):
+            if name in profile.limits:
+                limits[name] = min(profile.limits[name], limits.get(name, profile.limits[name]))
+        features = frozenset(name for name in self.features if profile.features.get(name))
+        return replace(self, limits=limits, features=features)
+
+    @property
+    def tensor_bytes(self) -> int:
+        """The largest buffer that a kernel can address: offsets are 32-bit counts of 16-bit elements."""
+        return min(self.limits["buffer_bytes"], self.limits["binding_bytes"], 1 << 32)
+
+    def shader(self, template: str, **constants: Any) -> Shader:
+        """A kernel with this device's way to pass sizes and to widen f16."""
+        return specialise(
+            template,
+            IMMEDIATES="immediates" in self.features,
+            F16_SUBNORMALS="f16_subnormals" in self.features,
+            **constants,
+        )
+
+    def shuffle_width(self, lanes: int, subgroups: bool) -> int:
+        """How many of a team's `lanes` exchange values by shuffles. The rest goes through workgroup memory."""
+        return min(lanes, self.limits.get("subgroup_width", _USUAL_SUBGROUP_WIDTH)) if subgroups else 1
+
+    def misfit(self, shader: Shader) -> str | None:
+        """Why this kernel does not fit, if it does not. wgpu leaves workgroup memory unchecked, so this comes first."""
+        threads = min(self.limits["workgroup_threads"], self.limits["workgroup_size_x"])
+        for what, needed, limit in (
+            ("threads a workgroup", shader["THREADS"], threads),
+            ("bytes of workgroup memory", shader.workgroup_bytes, self.limits["workgroup_memory_bytes"]),
+            ("storage buffers", len(shader.buffers), self.limits["storage_buffers"]),
+        ):
+            if needed > limit:
+                return f"needs {needed:,} {what} and the limit is {limit:,}"
+        missing = [feature for feature in shader.features if feature not in self.features]
+        return f"needs {' and '.join(missing)}" if missing else None

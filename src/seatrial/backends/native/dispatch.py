@@ -1,0 +1,75 @@
+"""Binds a kernel to its buffers and sizes, and sends lists of such dispatches to the queue."""
+
+import copy
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import wgpu
+from wgpu.backends.wgpu_native import ffi, lib
+
+from seatrial.backends.native.gpu import Buffer, Gpu
+from seatrial.backends.native.shader import Shader, ceil_div, with_fixed_sizes
+from seatrial.core.errors import Unsupported
+
+
+def fold(workgroups: int, limit: int) -> tuple[int, int, int]:
+    """A grid of at least that many workgroups with no side over `limit`. Kernels skip the few that are extra."""
+    if workgroups > min(limit**3, 1 << 31):
+        raise Unsupported(f"the grid needs {workgroups:,} workgroups, more than the device can launch.")
+    depth = max(ceil_div(workgroups, limit * limit), 1)
+    height = max(ceil_div(workgroups, limit * depth), 1)
+    return ceil_div(workgroups, height * depth), height, depth
+
+
+class Dispatch:
+    """One launch, ready to be recorded any number of times. It keeps its buffers alive."""
+
+    def __init__(
+        self, gpu: Gpu, shader: Shader, workgroups: int, buffers: Mapping[str, Buffer], **params: float
+    ) -> None:
+        self.buffers = {name: buffers[name] for name in shader.buffers}
+        self.grid = fold(workgroups, gpu.capabilities.limits["workgroups_per_dimension"])
+        self._params = shader.pack({"workgroups": workgroups, **params})
+        self._bind(gpu, shader)
+
+    def _bind(self, gpu: Gpu, shader: Shader) -> None:
+        self.shader = shader
+        self._immediates = shader.immediate_bytes > 0
+        self._pipeline = gpu.pipeline(shader)
+        handles = [buffer.handle for buffer in self.buffers.values()]
+        if shader.has_uniform:
+            handles.append(gpu.device.create_buffer_with_data(data=self._params, usage=wgpu.BufferUsage.UNIFORM))
+        entries = [{"binding": index, "resource": {"buffer": handle}} for index, handle in enumerate(handles)]
+        self._group = gpu.device.create_bind_group(layout=self._pipeline.layout, entries=entries)
+
+    def fixed_shader(self) -> Shader:
+        return with_fixed_sizes(self.shader, self._params, self.grid[1:] != (1, 1))
+
+    def with_fixed_sizes(self, gpu: Gpu) -> "Dispatch":
+        """The same launch through a pipeline of its own, which has the sizes as constants."""
+        fixed = copy.copy(self)
+        fixed._bind(gpu, self.fixed_shader())
+        return fixed
+
+    def record(self, compute_pass: Any) -> None:
+        """Calls the C library directly, at a fraction of the wrapper's cost. Errors surface when the encoder ends."""
+        lib.wgpuComputePassEncoderSetPipeline(compute_pass, self._pipeline.handle._internal)
+        lib.wgpuComputePassEncoderSetBindGroup(compute_pass, 0, self._group._internal, 0, ffi.NULL)
+        if self._immediates:
+            lib.wgpuComputePassEncoderSetImmediates(compute_pass, 0, self._params, len(self._params))
+        lib.wgpuComputePassEncoderDispatchWorkgroups(compute_pass, *self.grid)
+
+
+def record_pass(encoder: Any, dispatches: Iterable[Dispatch], timestamps: Mapping[str, Any] | None = None) -> None:
+    """wgpu puts a barrier between two dispatches of a pass wherever one writes a buffer that the other uses."""
+    compute_pass = encoder.begin_compute_pass(timestamp_writes=timestamps)
+    for dispatch in dispatches:
+        dispatch.record(compute_pass._internal)
+    compute_pass.end()
+
+
+def submit(gpu: Gpu, dispatches: Iterable[Dispatch]) -> None:
+    """Returns without waiting."""
+    encoder = gpu.device.create_command_encoder()
+    record_pass(encoder, dispatches)
+    gpu.device.queue.submit([encoder.finish()])

@@ -1,0 +1,172 @@
+"""Flash attention, for many queries (prefill) and for few against a long cache (decode)."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from seatrial.backends.native.capabilities import Capabilities
+from seatrial.backends.native.dispatch import Dispatch
+from seatrial.backends.native.gpu import Buffer, Gpu
+from seatrial.backends.native.kernel import Kernel, Sample, Sampler, Variant, preferring
+from seatrial.backends.native.shader import ceil_div, power_of_two
+from seatrial.backends.native.tensor import OCT, Tensor
+
+LARGEST_HEAD = 512
+
+
+class Tiling(NamedTuple):
+    """`octs` is a lane's share of the head, so a larger head takes more lanes and no more registers."""
+
+    kind: str
+    threads: int
+    rows: int
+    octs: int
+    keys: int
+    stage_kib: int = 0
+    workgroups: int = 1
+    """For decode: the keys are split until there are about this many."""
+
+    @property
+    def name(self) -> str:
+        if self.kind == "plain":
+            return "attention-plain"
+        extra = f"-w{self.workgroups}" if self.kind == "decode" else f"-s{self.stage_kib}" * bool(self.stage_kib)
+        return f"{self.kind}-{self.threads}-r{self.rows}-o{self.octs}-k{self.keys}{extra}"
+
+
+DECODE = (Tiling("decode", 128, 4, 1, 4, workgroups=512),)
+PREFILL = (Tiling("prefill", 128, 4, 2, 8, stage_kib=16), Tiling("prefill", 64, 2, 1, 4))
+PLAIN = Tiling("plain", 64, 1, 1, 4)
+# Up to this many rows for each key head, prefill would leave most of a workgroup idle.
+_FEW_ROWS = 32
+
+
+@dataclass(frozen=True)
+class Attention(Kernel):
+    """The arguments of `sdpa`. `keys` is how much of a longer cache is in use."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    mask: Tensor | None
+    causal: bool
+    scale: float
+    y: Tensor
+    keys: int | None = None
+
+    name = "attention"
+    variant_names = tuple(tiling.name for tiling in (*DECODE, *PREFILL, PLAIN))
+
+    @property
+    def _keys(self) -> int:
+        return self.keys or self.k.shape[2]
+
+    @property
+    def _pairs(self) -> int:
+        """Batches times key heads."""
+        return self.k.shape[0] * self.k.shape[1]
+
+    @property
+    def _rows(self) -> int:
+        return self.q.rows // self._pairs
+
+    def shape_class(self) -> tuple[Any, ...] | None:
+        if self.q.rows * self._keys * self.q.cols < (1 << 21 if self._rows <= _FEW_ROWS else 1 << 24):
+            return None
+        sizes = map(power_of_two, (self._pairs, self._rows, self._keys, self.q.cols))
+        return self.k.dtype, "causal" if self.causal else "full", *sizes
+
+    def variants(self, device: Capabilities) -> list[Variant]:
+        decoding = self._rows <= _FEW_ROWS and self._keys > 16
+        tilings = (*DECODE, *PREFILL, PLAIN) if decoding else (*PREFILL, PLAIN, *DECODE)
+        variants = [self.tiled(device, tiling) for tiling in tilings]
+        return preferring(variants, PREFILL[-1].name) if device.software else variants
+
+    def tiled(self, device: Capabilities, tiling: Tiling) -> Variant:
+        head = max(power_of_two(self.q.octs), 4)
+        subgroups = tiling.kind != "plain"
+        lanes = min(max(head // tiling.octs, 1), 32 if subgroups else 8)
+        decode = tiling.kind == "decode"
+        stage = (tiling.stage_kib << 10) // (64 * head)
+        main = device.shader(
+            "attention",
+            Q=self.q.dtype,
+            KV=self.k.dtype,
+            MASK=(self.mask or self.q).dtype,
+            Y=self.y.dtype,
+            THREADS=tiling.threads,
+            LANES=lanes,
+            SHUFFLE=device.shuffle_width(lanes, subgroups),
+            OCTS=head // lanes,
+            ROWS=tiling.rows,
+            KEYS=tiling.keys,
+            STAGE=max(stage, tiling.keys) if tiling.stage_kib else 0,
+            SPLIT=decode,
+        )
+        if not decode:
+            return Variant(tiling.name, (main,), subgroups and (self._rows > 8 or self._keys <= 64))
+        merge = device.shader(
+            "attention_merge", Y=self.y.dtype, THREADS=64, LANES=32, SHUFFLE=device.shuffle_width(32, True)
+        )
+        return Variant(tiling.name, (main, merge), self._rows <= 4 * _FEW_ROWS, tiling.workgroups)
+
+    def _mask_strides(self) -> dict[str, int]:
+        """Zero along each axis that the mask broadcasts."""
+        shape = (*self.mask.shape[:-1], self.mask.octs * OCT) if self.mask else (1, 1, 1, 1)
+        strides = [
+            math.prod(shape[axis + 1 :]) * (size > 1)
+            for axis, size in enumerate(self.mask.shape if self.mask else shape)
+        ]
+        return dict(zip(("mask_batch", "mask_head", "mask_query", "mask_key"), strides, strict=True))
+
+    def dispatches(self, gpu: Gpu, variant: Variant) -> list[Dispatch]:
+        q, main = self.q, variant.shaders[0]
+        tensors = {"q": q, "k": self.k, "v": self.v, "mask": self.mask or q, "y": self.y}
+        buffers = {name: tensor.buffer for name, tensor in tensors.items()}
+        teams = main["THREADS"] // main["LANES"]
+        tiles = ceil_div(self._rows, main["ROWS"] * (1 if main["SPLIT"] else teams))
+        step = teams * main["KEYS"]
+        split_keys = ceil_div(self._keys, step * ceil_div(variant.spread, self._pairs * tiles)) * step
+        splits = ceil_div(self._keys, split_keys)
+        if main["SPLIT"]:
+            parts = q.rows * splits if splits > 1 else 1
+            buffers["partial_sums"] = Buffer(gpu, parts * q.octs * 32, "attention's partial sums")
+            buffers["partial_stats"] = Buffer(gpu, parts * 8, "attention's partial totals")
+        attend = Dispatch(
+            gpu,
+            main,
+            self._pairs * tiles * splits,
+            buffers,
+            tiles=tiles,
+            splits=splits,
+            split_keys=split_keys,
+            key_heads=self.k.shape[1],
+            group=q.shape[1] // self.k.shape[1],
+            queries=q.shape[2],
+            keys=self._keys,
+            key_pitch=self.k.shape[2],
+            octs=q.octs,
+            causal=self.causal,
+            masked=self.mask is not None,
+            scale=self.scale,
+            **self._mask_strides(),
+        )
+        if splits == 1:
+            return [attend]
+        merge, items = variant.shaders[1], q.rows * q.octs
+        workgroups = ceil_div(items, merge["THREADS"] // merge["LANES"])
+        return [attend, Dispatch(gpu, merge, workgroups, buffers, items=items, splits=splits, octs=q.octs)]
+
+    def sample(self, sampler: Sampler) -> Sample:
+        queries, keys, d = 3, 301, self.q.cols
+        q, q_values = sampler.random(self.q, 1, 2, queries, d)
+        k, k_values = sampler.random(self.k, 1, 1, keys, d)
+        v, v_values = sampler.random(self.v, 1, 1, keys, d)
+        mask, mask_values = sampler.random(self.mask or self.q, 1, 1, queries, keys)
+        y = sampler.result(self.y, *q.shape)
+        scores = q_values @ k_values.mT / math.sqrt(d) + mask_values
+        weights = np.exp(scores) * np.tri(queries, keys, keys - queries)
+        right = weights @ v_values / weights.sum(axis=-1, keepdims=True)
+        return Attention(q, k, v, mask, True, 1 / math.sqrt(d), y), {y: right}

@@ -1,0 +1,196 @@
+"""`x @ w.T` in every weight format: for one matrix, for a batch of them, and for experts chosen by id."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from seatrial.backends.native.capabilities import Capabilities
+from seatrial.backends.native.dispatch import Dispatch
+from seatrial.backends.native.gpu import Buffer, Gpu
+from seatrial.backends.native.kernel import Kernel, Sample, Sampler, Variant, preferring
+from seatrial.backends.native.shader import Shader, ceil_div, power_of_two
+from seatrial.backends.native.tensor import Tensor
+from seatrial.backends.native.weights import Weights
+
+
+class Matvec(NamedTuple):
+    """A tiling of matvec.wgsl. `passes` is how many tiles of rows one workgroup takes."""
+
+    threads: int
+    lanes: int
+    rows: int
+    unroll: int
+    passes: int = 1
+    fused: bool = False
+    plain: bool = False
+
+    @property
+    def name(self) -> str:
+        passes = f"-p{self.passes}" if self.passes > 1 else ""
+        tiling = f"{self.threads}-l{self.lanes}-r{self.rows}-u{self.unroll}{passes}"
+        return "matvec-plain" if self.plain else f"{'fused' if self.fused else 'matvec'}-{tiling}"
+
+
+class Matmul(NamedTuple):
+    """A tiling of matmul.wgsl."""
+
+    down: int
+    across: int
+    tm: int
+    tn: int
+    depth: int
+    mode: int = 0
+
+    @property
+    def name(self) -> str:
+        return f"tile-{self.down * self.tm}x{self.across * self.tn}-t{self.tm}x{self.tn}-d{self.depth}-{self.mode}"
+
+
+FUSED = (Matvec(256, 32, 2, 2, fused=True),)
+MATVECS = (Matvec(128, 32, 4, 2), Matvec(64, 8, 2, 1), Matvec(64, 4, 2, 1, plain=True))
+MATMULS = (Matmul(16, 16, 8, 8, 2), Matmul(16, 16, 4, 4, 4), Matmul(8, 8, 4, 4, 2))
+
+_FUSED_K = (2048, 16_384)
+_FUSED_OCTS_A_THREAD = 8
+# Below this many tokens a matrix the weights are the cost, and above the next the arithmetic is.
+_FEW_TOKENS, _MANY_TOKENS = 4, 32
+
+
+@dataclass(frozen=True)
+class Linear(Kernel):
+    """Each row of `y` is a slot. With `ids` a slot's id names its matrix, and without them the matrices take equal
+    runs of slots. If `x` has fewer rows than `y`, each serves a run of slots."""
+
+    x: Tensor
+    w: Weights
+    y: Tensor
+    ids: Tensor | None = None
+
+    name = "linear"
+    variant_names = tuple(tiling.name for tiling in (*FUSED, *MATVECS, *MATMULS))
+
+    @property
+    def _int8(self) -> bool:
+        return self.w.format == "8da4w"
+
+    @property
+    def _tokens(self) -> int:
+        """For each matrix, on average."""
+        return ceil_div(self.y.rows, self.w.matrices)
+
+    def shape_class(self) -> tuple[Any, ...] | None:
+        if self.y.rows * self.w.n * self.w.k < (1 << 21 if self._tokens <= _FEW_TOKENS else 1 << 26):
+            return None
+        sizes = map(power_of_two, (self.w.matrices, self.y.rows, self.w.n, self.w.k))
+        return self.w.format, self.x.dtype, "routed" if self.ids else "dense", *sizes
+
+    def variants(self, device: Capabilities) -> list[Variant]:
+        fused = [self.matvec(device, tiling) for tiling in FUSED if self._fuses(tiling)]
+        matvecs = [self.matvec(device, tiling) for tiling in MATVECS]
+        matmuls = [self.matmul(device, tiling) for tiling in MATMULS]
+        if device.software:
+            return preferring([*matvecs, *matmuls, *fused], (matvecs[-2] if self._tokens <= 8 else matmuls[-1]).name)
+        return [*fused, *matvecs, *matmuls] if self._tokens <= 8 else [*matmuls, *matvecs, *fused]
+
+    @property
+    def _fused_k(self) -> int:
+        return max(power_of_two(self.w.k), _FUSED_K[0])
+
+    def _fuses(self, tiling: Matvec) -> bool:
+        return self._int8 and self._fused_k <= min(_FUSED_K[1], 8 * _FUSED_OCTS_A_THREAD * tiling.threads)
+
+    def _shader(self, device: Capabilities, template: str, plain: bool, **tiling: Any) -> Shader:
+        if self._int8:
+            tiling["PACKED_DOT"] = not plain and "packed_dot" in device.features
+        if not self._int8 or tiling.get("FUSED_K"):
+            tiling["X"] = self.x.dtype
+        return device.shader(template, Y=self.y.dtype, ROUTED=self.ids is not None, **self.w.constants, **tiling)
+
+    def _quantizer(self, device: Capabilities, plain: bool) -> tuple[Shader, ...]:
+        if not self._int8:
+            return ()
+        subgroups = not plain and "subgroups" in device.features
+        threads = 64 if not subgroups or device.software else min(256, device.limits["workgroup_threads"])
+        shuffle = device.shuffle_width(threads, subgroups)
+        return (device.shader("quantize", X=self.x.dtype, THREADS=threads, SHUFFLE=shuffle, PACKED_DOT=False),)
+
+    def matvec(self, device: Capabilities, tiling: Matvec) -> Variant:
+        shader = self._shader(
+            device,
+            "matvec",
+            tiling.plain,
+            THREADS=tiling.threads,
+            LANES=tiling.lanes,
+            ROWS=tiling.rows,
+            UNROLL=tiling.unroll,
+            SHUFFLE=device.shuffle_width(tiling.lanes, not tiling.plain),
+            RANGE_SHUFFLE=device.shuffle_width(tiling.threads, not tiling.plain),
+            FUSED_K=self._fused_k if tiling.fused else 0,
+        )
+        fix_sizes = not device.software and self.y.rows <= _FEW_TOKENS and self.shape_class() is not None
+        before = () if tiling.fused else self._quantizer(device, tiling.plain)
+        return Variant(tiling.name, (*before, shader), self._tokens <= _MANY_TOKENS, tiling.passes, fix_sizes)
+
+    def matmul(self, device: Capabilities, tiling: Matmul) -> Variant:
+        shader = self._shader(
+            device,
+            "matmul",
+            False,
+            THREADS=tiling.down * tiling.across,
+            DOWN=tiling.down,
+            TM=tiling.tm,
+            TN=tiling.tn,
+            DEPTH=tiling.depth,
+            MODE=tiling.mode,
+        )
+        router = (device.shader("route", THREADS=64),) if self.ids else ()
+        return Variant(tiling.name, (*self._quantizer(device, False), *router, shader), self._tokens > _FEW_TOKENS)
+
+    def dispatches(self, gpu: Gpu, variant: Variant) -> list[Dispatch]:
+        x, w, y = self.x, self.w, self.y
+        buffers = {"x": x.buffer, "y": y.buffer}
+        # A token's ids are distinct, so no expert has more slots than there are tokens.
+        per_matrix = self.ids.rows if self.ids else self._tokens
+        if self.ids:
+            buffers["ids"] = self.ids.buffer
+        *before, main = variant.shaders
+        dispatches = []
+        for shader in before:
+            if shader.template == "quantize":
+                buffers["x_codes"] = Buffer(gpu, x.rows * x.cols, "the quantised activations")
+                buffers["tokens"] = Buffer(gpu, x.rows * 8, "the activations' scales")
+                dispatches.append(Dispatch(gpu, shader, x.rows, buffers, octs=x.octs))
+            else:
+                buffers["counts"] = Buffer(gpu, w.matrices * 4, "the experts' counts")
+                buffers["lists"] = Buffer(gpu, w.matrices * per_matrix * 4, "the experts' lists of tokens")
+                dispatches.append(Dispatch(gpu, shader, w.matrices, buffers, slots=y.rows, capacity=per_matrix))
+        for part in w.parts:
+            params = w.params(part) | {"share": y.rows // x.rows, "per_matrix": per_matrix}
+            if main.template == "matvec":
+                tile = main["THREADS"] // main["LANES"] * main["ROWS"]
+                params["per_slot"] = ceil_div(part.rows, tile * variant.spread)
+                params["first_slot"] = 0 if self.ids else part.first_matrix * per_matrix
+                workgroups = params["per_slot"] * (y.rows if self.ids else part.matrices * per_matrix)
+            else:
+                params["tiles_down"] = ceil_div(per_matrix, main["DOWN"] * main["TM"])
+                params["tiles_across"] = ceil_div(part.rows, main["THREADS"] // main["DOWN"] * main["TN"])
+                workgroups = params["tiles_down"] * params["tiles_across"] * part.matrices
+            bound = buffers | part.buffers
+            dispatches.append(Dispatch(gpu, main, workgroups, bound, octs=x.octs, y_octs=y.octs, **params))
+        return dispatches
+
+    def twin(self, sampler: Sampler) -> tuple[Kernel, Tensor]:
+        y = sampler.result(self.y, *self.y.shape)
+        return Linear(sampler.random(self.x, *self.x.shape)[0], self.w, y, self.ids), y
+
+    def sample(self, sampler: Sampler) -> Sample:
+        tokens, n, k = 5, 37, (1280 if self.w.quantized else 531)
+        x, x_values = sampler.random(self.x, tokens if self.ids else 2 * tokens, k)
+        w, w_values = sampler.weights(self.w, 2, n, k)
+        y = sampler.result(self.y, 2 * tokens, n)
+        if not self.ids:
+            return Linear(x, w, y), {y: (x_values.reshape(2, tokens, k) @ w_values.mT).reshape(-1, n)}
+        ids = np.array([[token % 2, 1 - token % 2] for token in range(tokens)])
+        right = np.einsum("tk,tsnk->tsn", x_values, w_values[ids]).reshape(-1, n)
+        return Linear(x, w, y, sampler.tensor(self.ids, ids)), {y: right}

@@ -1,0 +1,171 @@
+"""An open device: its memory, its pipelines and its queue."""
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import wgpu
+from wgpu.backends.wgpu_native import _api, ffi, lib
+
+from seatrial.backends import host
+from seatrial.backends.native.adapters import is_software
+from seatrial.backends.native.capabilities import WGPU_LIMITS, Capabilities
+from seatrial.backends.native.shader import Shader, ceil_div
+from seatrial.core.errors import TooLarge
+from seatrial.core.profile import Profile
+from seatrial.core.storage import GUARD_BYTES, POISON
+
+WGPU_FEATURES = {
+    "f16": "shader-f16",
+    "subgroups": "subgroup",
+    "timestamps": "timestamp-query",
+    "immediates": "immediates",
+}
+_USAGE = wgpu.BufferUsage
+_TRANSFER_BYTES = 64 << 20
+"""Transfers go in pieces of this size, so that staging never doubles a large tensor."""
+
+
+def _bytes_of(array: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+class Buffer:
+    """Device memory that starts as zeros and is freed with its last reference.
+
+    A guard zone of poison follows it inside the same binding. wgpu drops a write past a binding, which would hide it.
+    """
+
+    def __init__(self, gpu: "Gpu", size_bytes: int, what: str) -> None:
+        self.size_bytes = ceil_div(size_bytes, 32) * 32
+        total = self.size_bytes + GUARD_BYTES
+        gpu.require(total, what)
+        try:
+            self.handle = gpu.device.create_buffer(size=total, usage=_USAGE.STORAGE | _USAGE.COPY_SRC | _USAGE.COPY_DST)
+        except wgpu.GPUError as error:
+            if isinstance(error, wgpu.GPUOutOfMemoryError) or "memory" in str(error).lower():
+                raise MemoryError(f"the device has no room for the {total:,} bytes of {what}") from error
+            raise
+        gpu.account(total)
+        weakref.finalize(self, gpu.account, -total)
+        gpu.write(self, np.full(GUARD_BYTES, POISON, np.uint8), self.size_bytes)
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    handle: Any
+    layout: Any
+
+
+class Gpu:
+    """`capabilities` starts as what the adapter claims. `probes.open_gpu` cuts it down to what works."""
+
+    def __init__(self, adapter: Any, profile: Profile | None = None, validate: bool = False) -> None:
+        self.adapter = adapter
+        self.validate = validate
+        claimed = {name for name, theirs in WGPU_FEATURES.items() if theirs in adapter.features}
+        limits = {name: adapter.limits[theirs] for name, theirs in WGPU_LIMITS.items()}
+        self.claimed = Capabilities(limits, frozenset(claimed), is_software(adapter))
+        self.capabilities = self.claimed
+        if self.claimed.software:
+            # Half, because the host holds a copy of each tensor too.
+            limits = limits | {"working_set_bytes": host.available_bytes() // 2}
+            self.capabilities = replace(self.claimed, limits=limits)
+        if profile:
+            self.capabilities = self.capabilities.narrowed_to(profile)
+        self.device = adapter.request_device_sync(
+            required_features=[WGPU_FEATURES[name] for name in self.capabilities.features],
+            required_limits={theirs: self.capabilities.limits[name] for name, theirs in WGPU_LIMITS.items()},
+        )
+        self.held_bytes = 0
+        self._pipelines: dict[Shader, Pipeline] = {}
+
+    def account(self, change_bytes: int) -> None:
+        self.held_bytes += change_bytes
+
+    def require(self, size_bytes: int, what: str) -> None:
+        """Refuses a buffer before it is allocated."""
+        if size_bytes > self.capabilities.tensor_bytes:
+            raise TooLarge(what, size_bytes, self.capabilities.tensor_bytes)
+        self.require_room(size_bytes, what)
+
+    def require_room(self, size_bytes: int, what: str) -> None:
+        limit = self.capabilities.limits.get("working_set_bytes")
+        if limit is not None and self.held_bytes + size_bytes > limit:
+            raise TooLarge(f"the working set with {what}", self.held_bytes + size_bytes, limit, "out_of_memory")
+
+    def write(self, buffer: Buffer, data: np.ndarray, offset: int = 0) -> None:
+        raw = _bytes_of(data)
+        if raw.size % 4:
+            raw = np.pad(raw, (0, -raw.size % 4))
+        for start in range(0, raw.size, _TRANSFER_BYTES):
+            self.device.queue.write_buffer(buffer.handle, offset + start, raw[start : start + _TRANSFER_BYTES])
+            if raw.size > _TRANSFER_BYTES:
+                self.wait()
+
+    def read(self, buffer: Buffer) -> np.ndarray:
+        """Its bytes, once all submitted work has ended."""
+        data = np.empty(buffer.size_bytes, np.uint8)
+        for start in range(0, data.size, _TRANSFER_BYTES):
+            piece = data[start : start + _TRANSFER_BYTES]
+            piece[:] = self.read_ranges([(buffer.handle, start, piece.size)])
+        return data
+
+    def read_ranges(self, ranges: Sequence[tuple[Any, int, int]]) -> np.ndarray:
+        """The bytes of several (wgpu buffer, offset, size), end to end, in one round trip."""
+        staging = self.device.create_buffer(size=sum(r[2] for r in ranges), usage=_USAGE.COPY_DST | _USAGE.MAP_READ)
+        encoder = self.device.create_command_encoder()
+        at = 0
+        for handle, offset, size in ranges:
+            encoder.copy_buffer_to_buffer(handle, offset, staging, at, size)
+            at += size
+        self.device.queue.submit([encoder.finish()])
+        staging.map_sync("READ_NOSYNC")
+        return np.frombuffer(staging.read_mapped(), np.uint8)
+
+    def holds(self, buffer: Buffer, data: np.ndarray) -> bool:
+        return np.array_equal(self.read(buffer)[: data.nbytes], _bytes_of(data))
+
+    def guards_intact(self, buffers: Sequence[Buffer]) -> bool:
+        return bool((self.read_ranges([(b.handle, b.size_bytes, GUARD_BYTES) for b in buffers]) == POISON).all())
+
+    def wait(self) -> None:
+        self.device.queue.submit([])
+        self.poll()
+
+    def poll(self) -> None:
+        """Blocks until the submitted work has ended."""
+        _api.libf.wgpuDevicePoll(self.device._internal, True, ffi.NULL)
+
+    def pipeline(self, shader: Shader) -> Pipeline:
+        """Compiles on first use. Raises wgpu.GPUError if the kernel does not load."""
+        if shader not in self._pipelines:
+            kinds = ["storage" if written else "read-only-storage" for written in shader.buffers.values()]
+            layout = self.device.create_bind_group_layout(
+                entries=[
+                    {"binding": index, "visibility": wgpu.ShaderStage.COMPUTE, "buffer": {"type": kind}}
+                    for index, kind in enumerate([*kinds, "uniform"] if shader.has_uniform else kinds)
+                ]
+            )
+            handle = self.device.create_compute_pipeline(
+                label=shader.template,
+                layout=self.device.create_pipeline_layout(
+                    bind_group_layouts=[layout], immediate_size=shader.immediate_bytes
+                ),
+                compute={"module": self._module(shader), "entry_point": "main"},
+            )
+            self._pipelines[shader] = Pipeline(handle, layout)
+        return self._pipelines[shader]
+
+    def _module(self, shader: Shader) -> Any:
+        """Without `validate`, it leaves out the index clamps and loop counters that wgpu adds to untrusted code."""
+        if self.validate:
+            return self.device.create_shader_module(label=shader.template, code=shader.source)
+        code = ffi.new("char[]", shader.source.encode())
+        source = ffi.new("WGPUShaderSourceWGSL *", {"code": {"data": code, "length": len(code) - 1}})
+        source.chain.sType = lib.WGPUSType_ShaderSourceWGSL
+        descriptor = ffi.new("WGPUShaderModuleDescriptor *", {"nextInChain": ffi.addressof(source.chain)})
+        handle = _api.libf.wgpuDeviceCreateShaderModuleTrusted(self.device._internal, descriptor, 0)
+        return _api.GPUShaderModule(shader.template, handle, self.device)

@@ -1,0 +1,102 @@
+"""What a family of kernels declares: its variants, their dispatches, and a sample with a known answer."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from seatrial import quant
+from seatrial.backends.native.capabilities import Capabilities
+from seatrial.backends.native.dispatch import Dispatch
+from seatrial.backends.native.gpu import Gpu
+from seatrial.backends.native.shader import Shader
+from seatrial.backends.native.tensor import Tensor
+from seatrial.backends.native.weights import Weights
+from seatrial.core.dtypes import NUMPY
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One way to compute a kernel. What it needs of the device is read from its shaders."""
+
+    name: str
+    shaders: tuple[Shader, ...]
+    contender: bool = False
+    """Whether it is worth timing at this shape."""
+    spread: int = 1
+    """How finely the work is dealt out to workgroups, in the family's own terms. It needs no compiling."""
+    fix_sizes: bool = False
+    """Whether to compile this problem's sizes in. That is worth a pipeline only where a microsecond counts."""
+
+
+def preferring(variants: Iterable[Variant], *names: str) -> list[Variant]:
+    """The named variants first, in that order, then the contenders, then the rest."""
+    return sorted(variants, key=lambda v: (names.index(v.name) if v.name in names else len(names), not v.contender))
+
+
+class Sampler:
+    """Makes the small tensors of a self-test, each with its values in float64."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self.gpu = gpu
+        self.rng = np.random.default_rng(0)
+
+    def values(self, shape: tuple[int, ...]) -> np.ndarray:
+        """Each row spans 255 steps of 1/64, so that every dtype holds it exactly and so does int8 quantising."""
+        steps = self.rng.integers(-120, 135, shape, endpoint=True)
+        steps[..., 0], steps[..., -1] = -120, 135
+        return steps / 64
+
+    def tensor(self, like: Tensor, values: np.ndarray) -> Tensor:
+        return Tensor.upload(self.gpu, values.astype(NUMPY[like.dtype]))
+
+    def random(self, like: Tensor, *shape: int) -> tuple[Tensor, np.ndarray]:
+        values = self.values(shape)
+        return self.tensor(like, values), values
+
+    def weights(self, like: Weights, *shape: int) -> tuple[Weights, np.ndarray]:
+        if not like.quantized:
+            values = self.values(shape)
+            return Weights.upload(self.gpu, values.astype(NUMPY[like.format])), values
+        source = quant.random_weights(self.rng, shape, like.format, like.group_size, NUMPY[like.scale_dtype])
+        return Weights.upload(self.gpu, source, like.scale_dtype), quant.dequantize(source).astype(np.float64)
+
+    def result(self, like: Tensor, *shape: int) -> Tensor:
+        tensor = Tensor.zeros(self.gpu, shape, like.dtype)
+        tensor.poison(self.gpu)
+        return tensor
+
+
+Sample = tuple["Kernel", dict[Tensor, np.ndarray]]
+"""A small problem, and the right values of its results."""
+
+
+class Kernel(ABC):
+    """One computation on tensors that are on the device, its results included."""
+
+    variant_names: ClassVar[tuple[str, ...]]
+
+    @property
+    @abstractmethod
+    def name(self) -> str: ...
+
+    @abstractmethod
+    def variants(self, device: Capabilities) -> list[Variant]:
+        """From the likely fastest to the plainest, whether or not they fit."""
+
+    @abstractmethod
+    def dispatches(self, gpu: Gpu, variant: Variant) -> list[Dispatch]: ...
+
+    @abstractmethod
+    def sample(self, sampler: Sampler) -> Sample:
+        """A problem with tails on every axis that this one's variants can run, so the same pipelines are tested."""
+
+    def twin(self, sampler: Sampler) -> tuple["Kernel", Tensor]:
+        """The same sizes with random inputs, and its result. A family whose variants fix their sizes needs it."""
+        raise NotImplementedError
+
+    def shape_class(self) -> tuple[Any, ...] | None:
+        """What problems have in common that share a best variant. None if this one is too small to tune."""
+        return None

@@ -1,0 +1,166 @@
+// Flash attention: an online softmax over the keys, so that no matrix of scores is ever stored.
+//
+// Tiling: the rows of one key head are its queries times the query heads that share it. A team of LANES threads owns
+// ROWS of them, each lane with OCTS octs of the head, and takes KEYS keys a step. The included file says how the teams
+// of a workgroup divide the work and where they read keys and values.
+// Layout: tensor.py. Needs: subgroups if SHUFFLE > 1, and a head of at most 8 * LANES * OCTS.
+#from "macros.wgsl" import element_input, oct_input, output, team_reduce
+#set TEAMS = THREADS // LANES
+#set FOURS = KEYS // 4
+#include "common.wgsl"
+
+struct Params {
+    workgroups: u32,
+    tiles: u32,  // of rows, for each key head
+    splits: u32,
+    split_keys: u32,
+    key_heads: u32,
+    group: u32,  // query heads for each key head
+    queries: u32,
+    keys: u32,
+    key_pitch: u32,  // keys that a head has room for
+    octs: u32,
+    causal: u32,
+    masked: u32,
+    mask_batch: u32,  // the mask's strides, in elements
+    mask_head: u32,
+    mask_query: u32,
+    mask_key: u32,
+    scale: f32,
+}
+
+{{ oct_input("q", Q) }}
+{{ oct_input("k", KV) }}
+{{ oct_input("v", KV) }}
+{{ element_input("mask", MASK) }}
+{{ output("y", Y, 8) }}
+{{ team_reduce("team_sum", "vec4f", "a + b", THREADS, LANES, SHUFFLE) }}
+
+struct Row {
+    at: u32,       // its index among all rows of q
+    mask_at: u32,
+    visible: u32,  // keys
+    top: f32,      // the largest score so far
+    total: f32,    // of exp(score - top)
+    q: array<Oct, {{ OCTS }}>,
+    sum: array<Oct, {{ OCTS }}>,
+}
+
+var<private> rows: array<Row, {{ ROWS }}>;
+
+fn visible_keys(row: u32) -> u32 {
+    let query = min(row / p.group, p.queries - 1u);
+    return select(p.keys, max(query + 1u + p.keys, p.queries) - p.queries, p.causal != 0u);
+}
+
+// `pair` counts batches and key heads. Past the end it gives the last row again, which is not stored.
+fn open_row(pair: u32, wanted: u32, lane: u32) -> Row {
+    let index = min(wanted, p.group * p.queries - 1u);
+    let query = index / p.group;
+    let head = pair % p.key_heads * p.group + index % p.group;
+    var row: Row;
+    row.at = (pair * p.group + index % p.group) * p.queries + query;
+    row.mask_at = pair / p.key_heads * p.mask_batch + head * p.mask_head + query * p.mask_query;
+    row.visible = visible_keys(index);
+    row.top = LOWEST;
+#for o in range(OCTS)
+    if lane + {{ o * LANES }}u < p.octs {
+        row.q[{{ o }}] = q_oct(row.at * p.octs + lane + {{ o * LANES }}u);
+    }
+#endfor
+    return row;
+}
+
+fn mask_values(row_start: u32, keys: vec4u) -> vec4f {
+    let at = row_start + min(keys, vec4u(p.keys - 1u)) * p.mask_key;
+    return vec4f(mask_element(at.x), mask_element(at.y), mask_element(at.z), mask_element(at.w));
+}
+
+// One step over the keys `first + u * stride`, whose octs `key_oct` and `value_oct` give from `source`.
+fn attend(first: u32, stride: u32, source: u32, thread: u32) {
+    var scores = array<array<vec4f, {{ FOURS }}>, {{ ROWS }}>();
+    var oct: Oct;
+#for u, o in grid(KEYS, OCTS)
+    oct = key_oct(source, {{ u }}u, {{ o }}u);
+    #for r in range(ROWS)
+        #set score = "scores[%d][%d].%s" % (r, u // 4, "xyzw"[u % 4])
+    {{ score }} = add_oct_dot(rows[{{ r }}].q[{{ o }}], oct, {{ score }});
+    #endfor
+#endfor
+#for f in range(FOURS)
+    let keys{{ f }} = first + (vec4u(0u, 1u, 2u, 3u) + {{ 4 * f }}u) * stride;
+#endfor
+#for r, f in grid(ROWS, FOURS)
+    scores[{{ r }}][{{ f }}] = team_sum(scores[{{ r }}][{{ f }}], thread) * p.scale;
+#endfor
+    if p.masked != 0u {
+#for r, f in grid(ROWS, FOURS)
+        scores[{{ r }}][{{ f }}] += mask_values(rows[{{ r }}].mask_at, keys{{ f }});
+#endfor
+    }
+#for r in range(ROWS)
+    {
+        var tops = vec4f(rows[{{ r }}].top);
+    #for f in range(FOURS)
+        let seen{{ f }} = select(vec4f(minus_infinity()), scores[{{ r }}][{{ f }}], keys{{ f }} < vec4u(rows[{{ r }}].visible));
+        tops = max(tops, seen{{ f }});
+    #endfor
+        let top = max(max(tops.x, tops.y), max(tops.z, tops.w));
+        let fade = exp(rows[{{ r }}].top - top);
+        var totals = vec4f();
+    #for f in range(FOURS)
+        scores[{{ r }}][{{ f }}] = exp(seen{{ f }} - top);
+        totals += scores[{{ r }}][{{ f }}];
+    #endfor
+        rows[{{ r }}].top = top;
+        rows[{{ r }}].total = fma(rows[{{ r }}].total, fade, (totals.x + totals.y) + (totals.z + totals.w));
+    #for o in range(OCTS)
+        rows[{{ r }}].sum[{{ o }}] *= fade;
+    #endfor
+    }
+#endfor
+#for u, o in grid(KEYS, OCTS)
+    oct = value_oct(source, {{ u }}u, {{ o }}u);
+    #for r in range(ROWS)
+    rows[{{ r }}].sum[{{ o }}] = add_scaled(oct, scores[{{ r }}][{{ u // 4 }}].{{ "xyzw"[u % 4] }}, rows[{{ r }}].sum[{{ o }}]);
+    #endfor
+#endfor
+}
+
+// A row with every key masked is zeros.
+fn store_result(at: u32, oct: u32, sum: Oct, total: f32) {
+    if oct < p.octs {
+        y_store(at * p.octs + oct, sum * select(1.0 / total, 0.0, total == 0.0));
+    }
+}
+
+#if not STAGE
+// Keys and values come straight from memory, all of a step's loads in flight at once. Past either end they are zeros.
+var<private> k_held: array<k_stored, {{ KEYS * OCTS }}>;
+var<private> v_held: array<v_stored, {{ KEYS * OCTS }}>;
+
+fn fetch_keys(pair: u32, first: u32, stride: u32, lane: u32) {
+#for u, o in grid(KEYS, OCTS)
+    {
+        let key = first + {{ u }}u * stride;
+        let oct = lane + {{ o * LANES }}u;
+        k_held[{{ u * OCTS + o }}] = k_stored();
+        v_held[{{ u * OCTS + o }}] = v_stored();
+        if key < p.keys && oct < p.octs {
+            k_held[{{ u * OCTS + o }}] = k[(pair * p.key_pitch + key) * p.octs + oct];
+            v_held[{{ u * OCTS + o }}] = v[(pair * p.key_pitch + key) * p.octs + oct];
+        }
+    }
+#endfor
+}
+
+fn key_oct(source: u32, u: u32, o: u32) -> Oct {
+    return k_widen(k_held[u * {{ OCTS }}u + o]);
+}
+
+fn value_oct(source: u32, u: u32, o: u32) -> Oct {
+    return v_widen(v_held[u * {{ OCTS }}u + o]);
+}
+#endif
+
+#include "attention_decode.wgsl" if SPLIT else "attention_prefill.wgsl"

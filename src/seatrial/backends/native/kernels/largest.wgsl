@@ -1,0 +1,66 @@
+// The indices of each row's k largest elements, largest first, and with VALUES those elements as f32.
+// Ties go to the lower index, and NaN counts as the largest value.
+// Tiling: a team of LANES threads for each row, which passes over it once for each of the k.
+// Layout: tensor.py. Needs: subgroups if SHUFFLE > 1.
+#from "macros.wgsl" import oct_input, team_reduce
+#include "common.wgsl"
+
+struct Params {
+    workgroups: u32,
+    rows: u32,
+    cols: u32,
+    octs: u32,
+    k: u32,
+}
+
+{{ oct_input("x", X) }}
+var<storage, read_write> ids: array<u32>;
+#if VALUES
+var<storage, read_write> values: array<u32>;
+#endif
+
+// A candidate is (key, index). Keys order as the floats do, and zero is below them all.
+fn keys_of(value: vec4f) -> vec4u {
+    let bits = bitcast<vec4u>(value);
+    let key = select(bits | vec4u(0x80000000u), ~bits, bits >= vec4u(0x80000000u));
+    return select(key, vec4u(0xfffffffeu), (bits & vec4u(0x7fffffffu)) > vec4u(0x7f800000u));
+}
+
+fn better(a: vec2u, b: vec2u) -> vec2u {
+    return select(a, b, b.x > a.x || (b.x == a.x && b.y < a.y));
+}
+
+{{ team_reduce("team_best", "vec2u", "better(a, b)", THREADS, LANES, SHUFFLE) }}
+
+@compute @workgroup_size({{ THREADS }})
+fn main(place: Place) {
+    let row = workgroup_index(place) * {{ THREADS // LANES }}u + place.thread / {{ LANES }}u;
+    let first = select(p.octs, place.thread % {{ LANES }}u, row < p.rows);
+    var taken = vec2u(0xffffffffu, 0u);
+    for (var rank = 0u; rank < p.k; rank++) {
+        var keys = vec4u();
+        var indices = vec4u();
+        for (var at = first; at < p.octs; at += {{ LANES }}u) {
+            let value = x_oct(row * p.octs + at);
+#for half in range(2)
+            {
+                let key = keys_of(value[{{ half }}]);
+                let index = vec4u(0u, 1u, 2u, 3u) + (at * 8u + {{ 4 * half }}u);
+                let free = (key < taken.xxxx) | ((key == taken.xxxx) & (index > taken.yyyy));
+                let wins = free & (key > keys) & (index < vec4u(p.cols));
+                keys = select(keys, key, wins);
+                indices = select(indices, index, wins);
+            }
+#endfor
+        }
+        let low = better(vec2u(keys.x, indices.x), vec2u(keys.y, indices.y));
+        let high = better(vec2u(keys.z, indices.z), vec2u(keys.w, indices.w));
+        taken = team_best(better(low, high), place.thread);
+        if first == 0u {
+            ids[row * p.k + rank] = taken.y;
+#if VALUES
+            values[row * ((p.k + 7u) & ~7u) + rank] = select(~taken.x, taken.x & 0x7fffffffu, taken.x >= 0x80000000u);
+#endif
+        }
+    }
+}

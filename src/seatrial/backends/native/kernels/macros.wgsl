@@ -1,0 +1,105 @@
+// Macros that declare a tensor with its accessors, and a reduction over a team of threads.
+
+// `NAME_oct(i)` is oct i as f32. `NAME[i]` is the same oct as stored, which `NAME_widen` converts: a load that is made
+// early is held in that form, since converting it would wait for it.
+#macro oct_input(name, dtype)
+alias {{ name }}_stored = {{ "Oct" if dtype == "f32" else "vec4u" }};
+var<storage, read> {{ name }}: array<{{ name }}_stored>;
+
+fn {{ name }}_widen(stored: {{ name }}_stored) -> Oct {
+#if dtype == "f32"
+    return stored;
+#else
+    return Oct(
+        vec4f(widen_{{ dtype }}(stored.x), widen_{{ dtype }}(stored.y)),
+        vec4f(widen_{{ dtype }}(stored.z), widen_{{ dtype }}(stored.w)),
+    );
+#endif
+}
+
+fn {{ name }}_oct(at: u32) -> Oct {
+    return {{ name }}_widen({{ name }}[at]);
+}
+#endmacro
+
+// `NAME_element(i)` is one element as f32, and `NAME_of(NAME_word(i), i)` is the same in two steps.
+#macro element_input(name, dtype)
+var<storage, read> {{ name }}: array<u32>;
+
+fn {{ name }}_word(at: u32) -> u32 {
+    return {{ name }}[at{{ "" if dtype == "f32" else " >> 1u" }}];
+}
+
+fn {{ name }}_of(word: u32, at: u32) -> f32 {
+#if dtype == "f32"
+    return bitcast<f32>(word);
+#else
+    return widen_{{ dtype }}(word >> ((at & 1u) * 16u)).x;
+#endif
+}
+
+fn {{ name }}_element(at: u32) -> f32 {
+    return {{ name }}_of({{ name }}_word(at), at);
+}
+#endmacro
+
+// `NAME_store(i, value)` rounds and writes the i-th run of `width` elements: 2, 4 or 8.
+#macro output(name, dtype, width)
+#set wide = {2: "vec2f", 4: "vec4f", 8: "Oct"}[width]
+#set narrow = {2: "u32", 4: "vec2u", 8: "vec4u"}[width]
+#set pairs = {2: [""], 4: [".xy", ".zw"], 8: ["[0].xy", "[0].zw", "[1].xy", "[1].zw"]}[width]
+var<storage, read_write> {{ name }}: array<{{ wide if dtype == "f32" else narrow }}>;
+
+fn {{ name }}_store(at: u32, value: {{ wide }}) {
+#if dtype == "f32"
+    {{ name }}[at] = value;
+#else
+    {{ name }}[at] = {{ narrow }}(
+    #for pair in pairs
+        narrow_{{ dtype }}(value{{ pair }}),
+    #endfor
+    );
+#endif
+}
+#endmacro
+
+// `NAME(value, thread)` gives each of `lanes` neighbouring threads their values' `combine`, an expression of a and b.
+// Runs of `shuffle` threads meet by shuffles, which needs subgroups at least that wide, and the runs meet in workgroup
+// memory. With `shuffle` 1 it needs no feature. The whole workgroup must call it together.
+#macro team_reduce(name, type, combine, threads, lanes, shuffle)
+#if lanes > shuffle
+var<workgroup> {{ name }}_parts: array<{{ type }}, {{ threads // shuffle }}>;
+#endif
+
+fn {{ name }}(value: {{ type }}, thread: u32) -> {{ type }} {
+    var a = value;
+    var b = value;
+#for distance in [1, 2, 4, 8, 16, 32, 64] if distance < lanes and distance < shuffle
+    b = subgroupShuffleXor(a, {{ distance }}u);
+    a = {{ combine }};
+#endfor
+#if lanes > shuffle
+    workgroupBarrier();
+    if thread % {{ shuffle }}u == 0u {
+        {{ name }}_parts[thread / {{ shuffle }}u] = a;
+    }
+    workgroupBarrier();
+    #set runs = lanes // shuffle
+    let first = thread / {{ lanes }}u * {{ runs }}u;
+    #if runs in (16, 32) and runs <= shuffle
+    a = {{ name }}_parts[first + thread % {{ runs }}u];
+        #for distance in [1, 2, 4, 8, 16] if distance < runs
+    b = subgroupShuffleXor(a, {{ distance }}u);
+    a = {{ combine }};
+        #endfor
+    #else
+    a = {{ name }}_parts[first];
+    for (var part = 1u; part < {{ runs }}u; part++) {
+        b = {{ name }}_parts[first + part];
+        a = {{ combine }};
+    }
+    #endif
+#endif
+    return a;
+}
+#endmacro

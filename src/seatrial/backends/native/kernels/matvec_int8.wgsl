@@ -1,0 +1,72 @@
+// The activations of matvec.wgsl as int8.
+//
+// With FUSED_K, each workgroup quantises the token itself while its first weights are on their way, which saves a
+// dispatch. That needs FUSED_K bytes of workgroup memory, and k no larger. Otherwise quantize.wgsl has run before.
+#from "macros.wgsl" import oct_input, team_reduce
+#include "int8.wgsl"
+
+alias XBlock = array<vec4u, 2>;
+var<private> token: Token;
+
+#if FUSED_K
+#set HELD = ceil_div(FUSED_K // 8, THREADS)
+#set PLANE = FUSED_K // 32 + 4
+{{ oct_input("x", X) }}
+{{ team_reduce("row_range", "vec2u", "max(a, b)", THREADS, THREADS, RANGE_SHUFFLE) }}
+// Plane j holds oct j of every block, so that neighbouring lanes read neighbouring words.
+var<workgroup> x_codes: array<vec2u, {{ 4 * PLANE }}>;
+var<private> x_held: array<x_stored, {{ HELD }}>;
+
+fn request_x(row: u32, thread: u32) {
+#for h in range(HELD)
+    x_held[{{ h }}] = x[row * p.octs + min(thread + {{ h * THREADS }}u, p.octs - 1u)];
+#endfor
+}
+
+fn prepare_x(row: u32, thread: u32) {
+    var range = EMPTY_RANGE;
+#for h in range(HELD)
+    range = widen_range(range, x_widen(x_held[{{ h }}]));
+#endfor
+    token = token_of(row_range(range, thread));
+#for h in range(HELD)
+    if thread + {{ h * THREADS }}u < p.octs {
+        let at = thread % 4u * {{ PLANE }}u + thread / 4u + {{ h * THREADS // 4 }}u;
+        x_codes[at] = quantize(x_widen(x_held[{{ h }}]), token);
+    }
+#endfor
+    workgroupBarrier();
+}
+
+fn x_block(row: u32, block: u32) -> XBlock {
+    return XBlock(
+        vec4u(x_codes[block], x_codes[block + {{ PLANE }}u]),
+        vec4u(x_codes[block + {{ 2 * PLANE }}u], x_codes[block + {{ 3 * PLANE }}u]),
+    );
+}
+#else
+var<storage, read> x_codes: array<XBlock>;
+var<storage, read> tokens: array<Token>;
+
+fn request_x(row: u32, thread: u32) {
+    token = tokens[row];
+}
+
+fn prepare_x(row: u32, thread: u32) {}
+
+fn x_block(row: u32, block: u32) -> XBlock {
+    return x_codes[row * p.blocks + block];
+}
+#endif
+
+// The zero point is taken off within each block, where every term is a whole number below 2^24 and so exact.
+fn add_block_dot(xs: XBlock, block: Block, sum: f32) -> f32 {
+    let low = widen_weights(block.codes.xy);
+    let high = widen_weights(block.codes.zw);
+    let product = f32(add_byte_dot(xs[1], high, add_byte_dot(xs[0], low, 0)));
+    return fma(fma(-token.zero_point, weight_sum(low, high), product), block_scale(block), sum);
+}
+
+fn finish(sums: vec2f) -> vec2f {
+    return sums * (token.scale * WEIGHT_UNIT);
+}

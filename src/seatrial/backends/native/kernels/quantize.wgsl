@@ -1,0 +1,35 @@
+// Quantises each row of x to int8, for the 8da4w kernels that do not do it themselves.
+// Tiling: one workgroup a row, in two passes. Layout: `x_codes` as int8.wgsl says, and a Token a row.
+// Needs: subgroups if SHUFFLE > 1.
+#from "macros.wgsl" import oct_input, team_reduce
+#include "common.wgsl"
+#include "int8.wgsl"
+
+struct Params {
+    workgroups: u32,
+    octs: u32,
+}
+
+{{ oct_input("x", X) }}
+var<storage, read_write> x_codes: array<vec2u>;
+var<storage, read_write> tokens: array<Token>;
+{{ team_reduce("row_range", "vec2u", "max(a, b)", THREADS, THREADS, SHUFFLE) }}
+
+@compute @workgroup_size({{ THREADS }})
+fn main(place: Place) {
+    let row = workgroup_index(place);
+    if row >= p.workgroups {
+        return;
+    }
+    var range = EMPTY_RANGE;
+    for (var at = place.thread; at < p.octs; at += {{ THREADS }}u) {
+        range = widen_range(range, x_oct(row * p.octs + at));
+    }
+    let token = token_of(row_range(range, place.thread));
+    for (var at = place.thread; at < p.octs; at += {{ THREADS }}u) {
+        x_codes[row * p.octs + at] = quantize(x_oct(row * p.octs + at), token);
+    }
+    if place.thread == 0u {
+        tokens[row] = token;
+    }
+}

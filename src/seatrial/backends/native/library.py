@@ -1,0 +1,152 @@
+"""Chooses the variant of each kernel: the fastest that fits, loads and passes its self-test."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+import wgpu
+
+from seatrial.backends.native.dispatch import Dispatch, submit
+from seatrial.backends.native.gpu import Gpu
+from seatrial.backends.native.kernel import Kernel, Sampler, Variant
+from seatrial.backends.native.shader import Shader
+from seatrial.backends.native.tensor import Tensor
+from seatrial.backends.native.timing import Stopwatch
+from seatrial.backends.native.tuning import TuningCache, fastest
+from seatrial.core.dtypes import BITS
+from seatrial.core.errors import TooLarge, Unsupported
+
+# Relative to the size of the results, and about ten times what float32 loses on the samples.
+_SELF_TEST_ERROR = 2e-5
+
+
+@dataclass
+class Choice:
+    kernel: str
+    variant: str
+    chosen_by: str
+    """`order`, `measurement` or `option`."""
+    dispatches: list[Dispatch]
+    set_aside: dict[str, str] = field(default_factory=dict)
+    """The variants that would have been tried first, each with the reason."""
+
+
+class Library:
+    """`forced` names the one variant to use wherever a kernel has it. Without a `cache` nothing is tuned."""
+
+    def __init__(
+        self,
+        gpu: Gpu,
+        forced: str | None = None,
+        cache: TuningCache | None = None,
+        phase: Callable[[str], None] = lambda name: None,
+    ) -> None:
+        self.gpu = gpu
+        self.stopwatch = Stopwatch(gpu)
+        self.forced = forced
+        self._cache = cache
+        self._phase = phase
+        self._faults: dict[tuple[Shader, ...], str | None] = {}
+
+    def choose(self, kernel: Kernel) -> Choice:
+        variants = kernel.variants(self.gpu.capabilities)
+        set_aside: dict[str, str] = {}
+        chosen_by = "order"
+        if self.forced in kernel.variant_names:
+            variants, chosen_by = [variant for variant in variants if variant.name == self.forced], "option"
+        elif best := self._tuned(kernel, variants, set_aside):
+            variants = [best, *variants]
+        for variant in variants:
+            if self._usable(kernel, variant, set_aside):
+                if chosen_by == "order" and variant is best:
+                    chosen_by = "measurement"
+                return Choice(kernel.name, variant.name, chosen_by, self._plan(kernel, variant, set_aside), set_aside)
+        reasons = "; ".join(f"{name} {reason}" for name, reason in set_aside.items())
+        # A kernel that fits and still cannot run shows a fault in the device or in us, and must fail the run.
+        broken = any(self._faults.get(variant.shaders) for variant in variants)
+        message = f"no variant of {kernel.name} can run: {reasons or f'{self.forced} does not take this case'}."
+        raise RuntimeError(message) if broken else Unsupported(message)
+
+    def _usable(self, kernel: Kernel, variant: Variant, set_aside: dict[str, str]) -> bool:
+        reason = next(filter(None, map(self.gpu.capabilities.misfit, variant.shaders)), None)
+        if reason is None:
+            if variant.shaders not in self._faults:
+                self._faults[variant.shaders] = self._fault(kernel, variant)
+            reason = self._faults[variant.shaders]
+        if reason:
+            set_aside[variant.name] = reason
+        return reason is None
+
+    def _load_fault(self, shaders: Iterable[Shader]) -> str | None:
+        try:
+            for shader in shaders:
+                self.gpu.pipeline(shader)
+        except wgpu.GPUError as error:
+            return f"did not load: {' '.join(str(error).split())[:300]}"
+        return None
+
+    def _fault(self, kernel: Kernel, variant: Variant) -> str | None:
+        if fault := self._load_fault(variant.shaders):
+            return fault
+        sample, expected = kernel.sample(Sampler(self.gpu))
+        submit(self.gpu, sample.dispatches(self.gpu, variant))
+        return next(filter(None, (self._mismatch(tensor, right) for tensor, right in expected.items())), None)
+
+    def _mismatch(self, tensor: Tensor, right: np.ndarray, roundings: int = 1) -> str | None:
+        bound = 0.0
+        if tensor.dtype != "i32":
+            spread = np.sqrt(np.mean(np.square(right)))
+            bound = roundings * 2.0 ** -BITS[tensor.dtype] * np.abs(right) + _SELF_TEST_ERROR * spread
+        wrong = np.count_nonzero(~(np.abs(tensor.download(self.gpu).astype(np.float64) - right) <= bound))
+        return f"failed its self-test: {wrong:,} of {right.size:,} results are wrong" if wrong else None
+
+    def _plan(self, kernel: Kernel, variant: Variant, set_aside: dict[str, str]) -> list[Dispatch]:
+        """Fixing the sizes makes other machine code, which must agree with the code that passed the self-test."""
+        general = kernel.dispatches(self.gpu, variant)
+        if not variant.fix_sizes:
+            return general
+        shaders = tuple(dispatch.fixed_shader() for dispatch in general)
+        if shaders not in self._faults:
+            self._faults[shaders] = self._load_fault(shaders) or self._disagreement(kernel, variant)
+        if fault := self._faults[shaders]:
+            set_aside[f"{variant.name} with fixed sizes"] = fault
+            return general
+        return [dispatch.with_fixed_sizes(self.gpu) for dispatch in general]
+
+    def _disagreement(self, kernel: Kernel, variant: Variant) -> str | None:
+        twin, result = kernel.twin(Sampler(self.gpu))
+        general = twin.dispatches(self.gpu, variant)
+        submit(self.gpu, general)
+        right = result.download(self.gpu).astype(np.float64)
+        if not np.isfinite(right).all():
+            return "could not be self-tested, as these weights give results that are not finite"
+        result.poison(self.gpu)
+        submit(self.gpu, [dispatch.with_fixed_sizes(self.gpu) for dispatch in general])
+        return self._mismatch(result, right, roundings=2)
+
+    def _tuned(self, kernel: Kernel, variants: list[Variant], set_aside: dict[str, str]) -> Variant | None:
+        shape_class = kernel.shape_class()
+        if self._cache is None or shape_class is None:
+            return None
+        key = f"{kernel.name}:{','.join(map(str, shape_class))}"
+        known = self._cache.get(key)
+        if best := next((variant for variant in variants if variant.name == known), None):
+            for passed_over in variants[: variants.index(best)]:
+                if reason := next(filter(None, map(self.gpu.capabilities.misfit, passed_over.shaders)), None):
+                    set_aside[passed_over.name] = reason
+            return best
+        plans = {}
+        try:
+            for variant in variants:
+                if variant.contender:
+                    self._phase("tune")
+                    if self._usable(kernel, variant, set_aside):
+                        plans[variant.name] = self._plan(kernel, variant, set_aside)
+            if len(plans) < 2:
+                return None
+            name, times_us = fastest(self.stopwatch, plans)
+        except (TooLarge, MemoryError):
+            # Measuring takes memory that the kernel itself may not need.
+            return None
+        self._cache.put(key, name, times_us)
+        return next(variant for variant in variants if variant.name == name)

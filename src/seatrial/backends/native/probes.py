@@ -1,0 +1,120 @@
+"""Tests each feature that a device claims, and opens the device with only those that work."""
+
+import time
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import wgpu
+
+from seatrial.backends.base import Feature
+from seatrial.backends.native.dispatch import Dispatch, submit
+from seatrial.backends.native.gpu import Buffer, Gpu
+from seatrial.backends.native.shader import specialise
+from seatrial.backends.native.timing import timestamps_us
+from seatrial.core.profile import Profile
+
+_WORDS = np.random.default_rng(0).integers(0, 1 << 32, 128, np.uint32)
+# Mesa 22's software driver ends a thread's loops after 65,535 turns in all.
+_LONG_LOOP = 70_000
+# WGSL requires these of every device, so wgpu has no flag for them.
+_CORE = ("packed_dot", "f16_subnormals")
+
+Outcome = tuple[bool, str]
+
+
+class Prober:
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+        limits = gpu.capabilities.limits
+        self._threads = next(n for n in (128, 64, 32, 16, 8, 4, 2) if n <= max(limits["workgroup_threads"], 2))
+        self._x = _WORDS[: self._threads]
+        self._buffers = {name: Buffer(gpu, self._x.nbytes, "a feature test") for name in "xy"}
+        gpu.write(self._buffers["x"], self._x)
+        self.subgroup_width: int | None = None
+
+    def _dispatch(self, feature: str, count: int = 0) -> Dispatch:
+        shader = specialise("probe", FEATURE=feature, THREADS=self._threads, IMMEDIATES=feature == "immediates")
+        return Dispatch(self._gpu, shader, 1, self._buffers, count=count)
+
+    def _run(self, feature: str, count: int = 0) -> np.ndarray:
+        submit(self._gpu, [self._dispatch(feature, count)])
+        return self._gpu.read(self._buffers["y"]).view(np.uint32)[: self._threads]
+
+    def _gives(self, feature: str, right: np.ndarray, count: int = 0) -> Outcome:
+        wrong = np.count_nonzero(self._run(feature, count) != right.view(np.uint32))
+        return not wrong, f"{wrong} of {right.size} results are wrong" if wrong else ""
+
+    def f16(self) -> Outcome:
+        return self._gives("f16", (self._x & 31) * (self._x >> 8 & 31) + 1)
+
+    def subgroups(self) -> Outcome:
+        found = self._run("subgroups")
+        width = int(found[0] >> 24)
+        if not width or width & (width - 1):
+            return False, f"it gives its width as {width}"
+        run = min(width, self._threads)
+        if not np.array_equal(found & 0xFFFFFF, (self._x & 0xFFFF).reshape(-1, run).sum(axis=1).repeat(run)):
+            return False, f"sums over its width of {width} are wrong"
+        self.subgroup_width = run
+        return True, f"{width} wide, as measured"
+
+    def packed_dot(self) -> Outcome:
+        codes = self._x.view(np.int8).reshape(-1, 2, 4).astype(np.int32)
+        return self._gives("packed_dot", (codes[:, 0] * codes[:, 1]).sum(axis=-1, dtype=np.int32).repeat(2))
+
+    def f16_subnormals(self) -> Outcome:
+        return self._gives("f16_subnormals", (self._x & 0x3FF).astype(np.float32) * np.float32(2.0**-24))
+
+    def immediates(self) -> Outcome:
+        return self._gives("immediates", self._x + 12_345, 12_345)
+
+    def long_loops(self) -> Outcome:
+        right = self._x.copy()
+        for step in range(_LONG_LOOP):
+            right = (right ^ step) * 3
+        works, _ = self._gives("long_loops", right, _LONG_LOOP)
+        return works, "" if works else f"a loop of {_LONG_LOOP:,} turns ends early, so long rows will be wrong"
+
+    def timestamps(self) -> Outcome:
+        """They must advance during real work, and by no more than the host's clock does."""
+        work = [self._dispatch("long_loops", 20_000)]
+        started = time.perf_counter()
+        device_us = timestamps_us(self._gpu, [work])[0]
+        host_us = (time.perf_counter() - started) * 1e6
+        # 20,000 dependent steps take no processor less than this.
+        works = 2 < device_us <= host_us
+        return works, "" if works else f"they read {device_us:,.1f} us for work that took the host {host_us:,.0f} us"
+
+    def test(self, name: str, claimed: bool = True) -> Feature:
+        check: Callable[[], Outcome] = getattr(self, name)
+        try:
+            return Feature(name, claimed, *check())
+        except wgpu.GPUError as error:
+            return Feature(name, claimed, False, f"its test did not load: {' '.join(str(error).split())[:200]}")
+
+
+def open_gpu(
+    adapter: Any, profile: Profile | None = None, without: Collection[str] = (), validate: bool = False
+) -> tuple[Gpu, list[Feature]]:
+    """Kernels then use a feature only if it is claimed, allowed and seen to work."""
+    gpu = Gpu(adapter, profile, validate)
+    prober = Prober(gpu)
+    features = []
+    for name in ("f16", "subgroups", "packed_dot", "timestamps", "immediates", "f16_subnormals"):
+        claimed = name in _CORE or name in gpu.claimed.features
+        if not claimed:
+            features.append(Feature(name, False))
+        elif name in without:
+            features.append(Feature(name, True, note="turned off by the option `without`"))
+        elif profile and not profile.features.get(name):
+            features.append(Feature(name, False, note=f"turned off, as {profile.name} is not known to have it"))
+        else:
+            features.append(prober.test(name))
+    limits = dict(gpu.capabilities.limits)
+    if width := prober.subgroup_width:
+        limits["subgroup_width"] = min(width, limits.get("subgroup_width", width))
+    working = frozenset(feature.name for feature in features if feature.works)
+    gpu.capabilities = replace(gpu.capabilities, limits=limits, features=working)
+    return gpu, features

@@ -1,0 +1,96 @@
+"""Times dispatches by the GPU's own timestamps, or by the host's clock where it has none."""
+
+import time
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+import wgpu
+from wgpu.backends.wgpu_native import lib
+
+from seatrial.backends import host
+from seatrial.backends.native.dispatch import Dispatch, record_pass, submit
+from seatrial.backends.native.gpu import Buffer, Gpu
+from seatrial.backends.native.shader import ceil_div
+from seatrial.core.storage import GUARD_BYTES
+
+# No API reports a GPU's cache size. This is twice the largest in common use, RDNA 2's 128 MiB.
+FLUSH_BYTES = 256 << 20
+# A submission is kept short, because desktop drivers reset a GPU that is busy for two seconds.
+_SUBMISSION_US = 200_000
+_MOST_PASSES = 256
+
+
+def stream(gpu: Gpu, x: Buffer, y: Buffer, read_only: bool = False) -> Dispatch:
+    """Copies x to y, or only reads it."""
+    threads = min(256, gpu.capabilities.limits["workgroup_threads"], gpu.capabilities.limits["workgroup_size_x"])
+    shader = gpu.capabilities.shader("stream", THREADS=threads, READ_ONLY=read_only)
+    words = x.size_bytes // 16
+    return Dispatch(gpu, shader, ceil_div(words, 4 * threads), {"x": x, "y": y}, words=words)
+
+
+def pieces(gpu: Gpu, size_bytes: int, what: str) -> list[Buffer]:
+    """That much memory, in as few buffers as the device allows."""
+    count = ceil_div(size_bytes, gpu.capabilities.tensor_bytes - GUARD_BYTES - 32)
+    return [Buffer(gpu, ceil_div(size_bytes, count), what) for _ in range(count)]
+
+
+def timestamps_us(gpu: Gpu, passes: Sequence[Sequence[Dispatch]], between: Sequence[Dispatch] = ()) -> list[float]:
+    """The device time of each pass, all in one submission. `between` runs untimed before each."""
+    queries = gpu.device.create_query_set(type="timestamp", count=2 * len(passes))
+    usage = wgpu.BufferUsage.QUERY_RESOLVE | wgpu.BufferUsage.COPY_SRC
+    resolved = gpu.device.create_buffer(size=16 * len(passes), usage=usage)
+    encoder = gpu.device.create_command_encoder()
+    for index, dispatches in enumerate(passes):
+        if between:
+            record_pass(encoder, between)
+        ends = {"beginning_of_pass_write_index": 2 * index, "end_of_pass_write_index": 2 * index + 1}
+        record_pass(encoder, dispatches, {"query_set": queries, **ends})
+    gpu.device.queue.submit([encoder.finish()])
+    # Metal can resolve a counter before its pass has written it, unless that pass has ended.
+    gpu.poll()
+    encoder = gpu.device.create_command_encoder()
+    encoder.resolve_query_set(queries, 0, 2 * len(passes), resolved, 0)
+    gpu.device.queue.submit([encoder.finish()])
+    ticks = gpu.read_ranges([(resolved, 0, resolved.size)]).view(np.int64)
+    period_ns = lib.wgpuQueueGetTimestampPeriod(gpu.device.queue._internal)
+    return ((ticks[1::2] - ticks[::2]) * period_ns / 1e3).tolist()
+
+
+class Stopwatch:
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+        self.on_device = "timestamps" in gpu.capabilities.features
+
+    @cached_property
+    def _flush(self) -> list[Dispatch]:
+        sink = Buffer(self._gpu, 16, "the buffer that empties the caches")
+        sources = pieces(self._gpu, FLUSH_BYTES, "the buffer that empties the caches")
+        return [stream(self._gpu, source, sink, read_only=True) for source in sources]
+
+    def time(self, dispatches: Sequence[Dispatch], calls: int, cold: bool) -> list[float]:
+        """Each call's time in microseconds. `cold` empties the caches before each."""
+        samples: list[float] = []
+        flush_host = cold and self._gpu.capabilities.software
+        flush = self._flush if cold and not flush_host else []
+        batch = 1
+        while len(samples) < calls:
+            if flush_host:
+                host.flush_cache()
+            started = time.perf_counter()
+            if self.on_device:
+                samples += timestamps_us(self._gpu, [dispatches] * min(batch, calls - len(samples)), flush)
+            else:
+                samples.append(self._host_time_us(dispatches, flush))
+            if not flush_host:
+                each_us = (time.perf_counter() - started) * 1e6 / batch
+                batch = int(np.clip(_SUBMISSION_US / each_us, 1, _MOST_PASSES))
+        return samples
+
+    def _host_time_us(self, dispatches: Sequence[Dispatch], flush: Sequence[Dispatch]) -> float:
+        submit(self._gpu, flush)
+        self._gpu.poll()
+        started = time.perf_counter_ns()
+        submit(self._gpu, dispatches)
+        self._gpu.poll()
+        return (time.perf_counter_ns() - started) / 1e3

@@ -1,0 +1,86 @@
+"""Times the variants of a kernel against each other, and remembers the winner for this device."""
+
+import hashlib
+import os
+import statistics
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+from filelock import FileLock
+
+from seatrial.backends.native.dispatch import Dispatch
+from seatrial.backends.native.gpu import Gpu
+from seatrial.backends.native.shader import KERNELS
+from seatrial.backends.native.timing import Stopwatch
+
+FORMAT = 1
+_ROUNDS = 3
+_ROUND_US = 20_000
+
+
+def fastest(stopwatch: Stopwatch, plans: Mapping[str, list[Dispatch]]) -> tuple[str, dict[str, float]]:
+    """By median time with a cold cache. The plans take turns, so that a change of clock speed favours none."""
+    first_us = {name: min(stopwatch.time(plan, 2, cold=True)) for name, plan in plans.items()}
+    samples: dict[str, list[float]] = {name: [] for name in plans if first_us[name] <= 2 * min(first_us.values())}
+    for _ in range(_ROUNDS):
+        for name, taken in samples.items():
+            taken += stopwatch.time(plans[name], min(int(_ROUND_US / max(first_us[name], 1)) + 1, 7), cold=True)
+    medians = {name: statistics.median(taken) for name, taken in samples.items()}
+    return min(medians, key=medians.__getitem__), first_us | medians
+
+
+class Entry(msgspec.Struct):
+    variant: str
+    times_us: dict[str, float]
+
+
+class CacheFile(msgspec.Struct):
+    format: int
+    device: str
+    entries: dict[str, Entry]
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA"):
+        return Path(chosen) / "seatrial" / "native"
+    return Path.home() / ("Library/Caches" if sys.platform == "darwin" else ".cache") / "seatrial" / "native"
+
+
+class TuningCache:
+    """One file for each device, driver, set of limits and version of the kernels.
+
+    It only saves time. A file that cannot be read counts as empty, and one that cannot be written is done without.
+    """
+
+    def __init__(self, gpu: Gpu, folder: Path, fresh: bool = False) -> None:
+        info, device = gpu.adapter.info, gpu.capabilities
+        self._device = f"{info['device']}, {info['backend_type']}, {info['description']}"
+        limits = sorted(item for item in device.limits.items() if item[0] != "working_set_bytes")
+        digest = hashlib.sha256(repr((self._device, limits, sorted(device.features), gpu.validate)).encode())
+        for path in sorted([*KERNELS.glob("*.wgsl"), *(KERNELS.parent / "families").glob("*.py")]):
+            digest.update(path.read_bytes())
+        self.path = folder / f"{digest.hexdigest()[:16]}.json"
+        self._entries = {} if fresh else self._read()
+
+    def _read(self) -> dict[str, Entry]:
+        with suppress(OSError, msgspec.DecodeError):
+            stored = msgspec.json.decode(self.path.read_bytes(), type=CacheFile)
+            if stored.format == FORMAT:
+                return stored.entries
+        return {}
+
+    def get(self, key: str) -> str | None:
+        return entry.variant if (entry := self._entries.get(key)) else None
+
+    def put(self, key: str, variant: str, times_us: dict[str, float]) -> None:
+        self._entries[key] = Entry(variant, {name: round(time, 2) for name, time in times_us.items()})
+        with suppress(OSError):
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(self.path.with_suffix(".lock"), timeout=5):
+                merged = CacheFile(FORMAT, self._device, self._read() | {key: self._entries[key]})
+                partial = self.path.with_suffix(".partial")
+                partial.write_bytes(msgspec.json.format(msgspec.json.encode(merged)))
+                partial.replace(self.path)
