@@ -77,6 +77,8 @@ class Call(ABC):
         self.metrics: dict[str, float] = {}
         self.arithmetic = Arithmetic()
         """Read after the first call, so it may depend on the kernel that was chosen."""
+        self.claim: str | None = None
+        """What the runtime promised about this case. It is added to the message of a failure."""
 
     @abstractmethod
     def launch(self) -> None:
@@ -160,6 +162,10 @@ class Backend(ABC):
         """The only ops to take from a suite, for a backend that is meant to have few. None takes them all."""
         return None
 
+    def thinning(self) -> int:
+        """A slow backend gives n, and the default `run` then takes every nth case. A named suite is run whole."""
+        return 1
+
     def probe(self) -> list[Feature]:
         """Tests each feature that the device claims."""
         return []
@@ -185,5 +191,5 @@ class Backend(ABC):
         return self
 
     def repro_source(self, case: Case) -> str | None:
-        """Python that needs no Seatrial and defines `upload(storage, shape, strides, offset)`, `kernel`, `download`."""
+        """Python without Seatrial that defines `upload`, `kernel` and `download`, for trials/repro.py.jinja."""
         return None

@@ -1,9 +1,12 @@
 """Facts about the host's processor and memory, for every backend that runs there."""
 
+import ctypes
 import platform
 import re
 import subprocess
 import sys
+import time
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -59,12 +62,25 @@ def flush_cache() -> None:
     _flush_buffer().max()
 
 
+@cache
+def _mallopt() -> Callable[[int, int], int] | None:
+    return ctypes.CDLL(None).mallopt if platform.libc_ver()[0] == "glibc" else None
+
+
+def poison_allocations(on: bool) -> None:
+    """Has glibc fill all new memory with 0xFF. Other C libraries have no such switch."""
+    if mallopt := _mallopt():
+        # M_PERTURB: any value but 0 turns it on, and new memory gets the complement of the value's low byte.
+        mallopt(-6, 0x100 if on else 0)
+
+
 class Throttle:
-    """Watches Linux's counters of thermal and container throttling."""
+    """Watches Linux's counters of thermal and container throttling, and of time spent waiting for a core."""
 
     def __init__(self) -> None:
         self._thermal = list(_CPUS.glob("cpu0/thermal_throttle/*_throttle_count"))
         self._last = self._counts()
+        self._since, self._waited = time.monotonic(), _waited_seconds()
 
     def _counts(self) -> dict[str, int]:
         quota = re.search(r"nr_throttled (\d+)", _read(_CGROUP / "cpu.stat"))
@@ -75,4 +91,13 @@ class Throttle:
 
     def __call__(self) -> str | None:
         before, self._last = self._last, self._counts()
-        return next((reason for reason, count in self._last.items() if count > before[reason]), None)
+        since, waited, self._since, self._waited = self._since, self._waited, time.monotonic(), _waited_seconds()
+        crowded = self._waited - waited > max(0.2 * (self._since - since), 0.002)
+        rose = (reason for reason, count in self._last.items() if count > before[reason])
+        return next(rose, "other work was competing for the processor" if crowded else None)
+
+
+def _waited_seconds() -> float:
+    """How long this thread has been ready to run without a core."""
+    fields = _read(Path("/proc/thread-self/schedstat")).split()
+    return int(fields[1]) / 1e9 if fields else 0.0

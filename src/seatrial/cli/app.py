@@ -20,9 +20,9 @@ app = typer.Typer(
 )
 
 app.command()(trials.run)
-app.command("devices")(trials.devices)
-app.command("check")(trials.check)
-app.command("bench")(trials.bench)
+app.command()(trials.devices)
+app.command()(trials.check)
+app.command()(trials.bench)
 app.command(context_settings={"allow_interspersed_args": False})(logs.watch)
 app.command()(logs.triage)
 app.command()(results.compare)

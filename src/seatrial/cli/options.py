@@ -17,11 +17,15 @@ Out = Annotated[
     Path | None, typer.Option(metavar="DIR", help="The run folder. Default: a new one under seatrial-runs/.")
 ]
 Resume = Annotated[bool, typer.Option("--resume", help="Finish the run in --out.")]
-Json = Annotated[bool, typer.Option("--json", help="Print Records as JSON Lines, and nothing else, on standard output.")]
+Json = Annotated[
+    bool, typer.Option("--json", help="Print Records as JSON Lines, and nothing else, on standard output.")
+]
 
 Backends = Annotated[
     list[str] | None,
-    typer.Option("--backend", metavar="NAME[:DEVICE]", help="A backend, or a kernel file. Repeats. Default: all found."),
+    typer.Option(
+        "--backend", metavar="NAME[:DEVICE]", help="A backend, or a kernel file. Repeats. Default: all found."
+    ),
 ]
 Ops = Annotated[list[str] | None, typer.Option("--op", metavar="OP", help="Only this op. Repeats.")]
 Dtypes = Annotated[list[str] | None, typer.Option("--dtype", metavar="DTYPE", help="f32, f16 or bf16. Repeats.")]
@@ -33,7 +37,11 @@ Cases = Annotated[
 ]
 Model = Annotated[
     str | None,
-    typer.Option(metavar="MODEL", help="Take the cases from a Hugging Face name or folder, a .gguf or a built-in shape."),
+    typer.Option(
+        "--model",
+        metavar="MODEL",
+        help="Take the cases from a Hugging Face name or folder, a .gguf or a built-in shape.",
+    ),
 ]
 Emulate = Annotated[str | None, typer.Option(metavar="PROFILE", help="Run under a device profile's limits.")]
 Validate = Annotated[bool, typer.Option("--validate", help="Turn on the platform's validation layers.")]
@@ -48,3 +56,14 @@ Budget = Annotated[
     float | None,
     typer.Option(metavar="SECONDS", callback=positive, help="For the whole run. What it cuts is skipped."),
 ]
+Suite = Annotated[str | None, typer.Option("--suite", metavar="SUITE", help="smoke, quick, full, bench or sdpa-table.")]
+Quant = Annotated[str | None, typer.Option(metavar="FORMAT", help="The weight format of --model's cases, as 8da4w.")]
+Cold = Annotated[bool, typer.Option("--cold", help="Empty the device's caches before each timed call.")]
+MaxTime = Annotated[
+    float, typer.Option(metavar="SECONDS", callback=positive, help="The longest to sample one case's time.")
+]
+MemoryLimit = Annotated[
+    int | None,
+    typer.Option(min=1, metavar="MIB", help="End a worker that holds more. Default: 90% of the available memory."),
+]
+KnownFailures = Annotated[Path | None, typer.Option(metavar="FILE", help="Failures that do not fail the run.")]

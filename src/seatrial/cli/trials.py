@@ -1,8 +1,127 @@
 """The commands that start workers."""
 
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
-def run() -> None:
-    raise NotImplementedError
+import typer
+
+from seatrial.cli import options as o
+
+if TYPE_CHECKING:
+    from seatrial.runner.protocol import Settings
 
 
-devices = check = bench = run
+def settings_from(flags: dict[str, Any]) -> "Settings":
+    from seatrial.core.profile import load_profile
+    from seatrial.runner.protocol import Settings
+
+    given = {name: flags[name] for name in ("seed", "timeout", "validate", "cold") if name in flags}
+    if "max_time" in flags:
+        given["max_seconds"] = flags["max_time"]
+    profile = load_profile(flags["emulate"]) if flags.get("emulate") else None
+    return Settings(profile=profile, memory_limit_bytes=(flags.get("memory_limit") or 0) << 20 or None, **given)
+
+
+def sweep(command: str, flags: dict[str, Any], **more: Any) -> NoReturn:
+    """Runs a command from its flags, which have the same names in every command that takes them."""
+    from seatrial.runner.selection import Selection
+    from seatrial.runner.sweep import Sweep, run_sweep
+
+    lists = {name: tuple(flags.get(name) or ()) for name in ("ops", "dtypes", "cases")}
+    selection = Selection(suite=flags.get("suite"), model=flags.get("model"), quant=flags.get("quant"), **lists)
+    names = "budget", "out", "resume", "json", "known_failures", "save_known_failures", "save_profile"
+    more |= {name: flags[name] for name in names if name in flags}
+    backends = tuple(flags["backends"] or ())
+    chosen = Sweep(command=command, backends=backends, selection=selection, settings=settings_from(flags), **more)
+    raise typer.Exit(run_sweep(chosen))
+
+
+def run(
+    backends: o.Backends = None,
+    model: o.Model = None,
+    quant: o.Quant = None,
+    suite: o.Suite = None,
+    ops: o.Ops = None,
+    dtypes: o.Dtypes = None,
+    cases: o.Cases = None,
+    emulate: o.Emulate = None,
+    cold: o.Cold = False,
+    max_time: o.MaxTime = 0.2,
+    known_failures: o.KnownFailures = None,
+    seed: o.Seed = 0,
+    timeout: o.Timeout = None,
+    budget: o.Budget = None,
+    memory_limit: o.MemoryLimit = None,
+    validate: o.Validate = False,
+    out: o.Out = None,
+    resume: o.Resume = False,
+    json: o.Json = False,
+) -> None:
+    """Probe, check and time every backend on this machine, and write a report."""
+    sweep("run", locals())
+
+
+def devices(
+    backends: o.Backends = None,
+    emulate: o.Emulate = None,
+    save_profile: Annotated[Path | None, typer.Option(metavar="FILE", help="Save the device as a profile.")] = None,
+    seed: o.Seed = 0,
+    timeout: o.Timeout = None,
+    validate: o.Validate = False,
+    out: o.Out = None,
+    resume: o.Resume = False,
+    json: o.Json = False,
+) -> None:
+    """Show what each backend runs on, which of its features work, and its ceilings."""
+    sweep("devices", locals())
+
+
+def check(
+    backends: o.Backends = None,
+    suite: o.Suite = None,
+    ops: o.Ops = None,
+    dtypes: o.Dtypes = None,
+    cases: o.Cases = None,
+    model: o.Model = None,
+    quant: o.Quant = None,
+    emulate: o.Emulate = None,
+    known_failures: o.KnownFailures = None,
+    save_known_failures: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="List this run's failures in a new known-failures file.")
+    ] = None,
+    seed: o.Seed = 0,
+    timeout: o.Timeout = None,
+    budget: o.Budget = None,
+    memory_limit: o.MemoryLimit = None,
+    validate: o.Validate = False,
+    out: o.Out = None,
+    resume: o.Resume = False,
+    json: o.Json = False,
+) -> None:
+    """Check results against float64 references. The default suite is quick."""
+    sweep("check", locals())
+
+
+def bench(
+    backends: o.Backends = None,
+    suite: o.Suite = None,
+    ops: o.Ops = None,
+    dtypes: o.Dtypes = None,
+    cases: o.Cases = None,
+    model: o.Model = None,
+    quant: o.Quant = None,
+    emulate: o.Emulate = None,
+    cold: o.Cold = False,
+    max_time: o.MaxTime = 0.5,
+    known_failures: o.KnownFailures = None,
+    seed: o.Seed = 0,
+    timeout: o.Timeout = None,
+    budget: o.Budget = None,
+    memory_limit: o.MemoryLimit = None,
+    validate: o.Validate = False,
+    out: o.Out = None,
+    resume: o.Resume = False,
+    json: o.Json = False,
+) -> None:
+    """Check each case, and then time it. The default suite is bench."""
+    sweep("bench", locals())

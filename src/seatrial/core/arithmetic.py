@@ -8,7 +8,7 @@ from seatrial.core.errors import unknown_name
 _NARROW = ("tf32", "f16", "bf16", "input")
 _CHOICES = {
     "accumulate": ("f32", "f16", "bf16", "input"),
-    "operands": _NARROW,
+    "operands": ("tf32x3", *_NARROW),
     "intermediate": _NARROW,
     "activations": ("int8_block32", "int8_block256", "int8_token"),
     "rounding": ("nearest", "either"),

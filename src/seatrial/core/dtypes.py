@@ -13,8 +13,9 @@ NUMPY: dict[str, np.dtype] = {
 }
 
 # Bits of the significand, the hidden one included. The unit roundoff is 2 ** -bits.
-BITS = {"f32": 24, "tf32": 11, "f16": 11, "bf16": 8}
-SMALLEST_NORMAL = {"f32": 2.0**-126, "tf32": 2.0**-126, "f16": 2.0**-14, "bf16": 2.0**-126}
+# tf32x3 splits each factor into two tf32 halves, and leaves out the product of the low ones.
+BITS = {"f32": 24, "tf32x3": 21, "tf32": 11, "f16": 11, "bf16": 8}
+SMALLEST_NORMAL = dict.fromkeys(BITS, 2.0**-126) | {"f16": 2.0**-14}
 LARGEST = {name: float(ml_dtypes.finfo(NUMPY[name]).max) for name in FLOATS}
 
 

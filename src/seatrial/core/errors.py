@@ -11,6 +11,13 @@ class UsageError(Exception):
 class Unsupported(Exception):
     """The backend or kernel does not implement this case. Recorded as `unsupported`, which is no failure."""
 
+    def __init__(
+        self, *reason: object, metrics: dict[str, float] | None = None, details: dict[str, object] | None = None
+    ) -> None:
+        super().__init__(*reason)
+        self.metrics = metrics or {}
+        self.details = details or {}
+
 
 class NotInstalled(Exception):
     """A runtime or device is absent. The message is one line and says how to get it."""
@@ -30,10 +37,10 @@ class TooLarge(Exception):
         self.cause = cause
 
 
-def unknown_name(what: str, given: str, choices: Iterable[str]) -> UsageError:
-    """The error for a mistyped name, with the nearest valid one."""
+def unknown_name(what: str, given: str, choices: Iterable[str], near: str | None = None) -> UsageError:
+    """The error for a mistyped name, with the nearest valid one. `near` is the name in our own spelling."""
     names = list(choices)
-    nearest = get_close_matches(given.lower(), names, n=1, cutoff=0.5)
+    nearest = get_close_matches(near or given.lower(), names, n=1, cutoff=0.5)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
     listing = f" Choose from: {', '.join(names)}." if names else " There is none to choose from."
     return UsageError(f"unknown {what} {given!r}.{hint}{listing}")

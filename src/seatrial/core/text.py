@@ -4,7 +4,7 @@ import codecs
 import re
 import tomllib
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -51,3 +51,17 @@ def read_versioned_toml(path: Path, shape: type[T], newest: int, what: str) -> T
         return msgspec.convert(table, shape)
     except (tomllib.TOMLDecodeError, msgspec.ValidationError, RecursionError) as error:
         raise UsageError(f"the {what} {path} is not valid: {error}.") from error
+
+
+def sentence(text: str) -> str:
+    """Ends the text with one full stop."""
+    return text if text.endswith((".", "?", "!")) else f"{text}."
+
+
+def without_surrogates(value: Any) -> Any:
+    """File names and exception texts can hold bytes that are not UTF-8."""
+    if isinstance(value, str):
+        return value.encode(errors="backslashreplace").decode()
+    if isinstance(value, dict):
+        return {without_surrogates(key): without_surrogates(item) for key, item in value.items()}
+    return [without_surrogates(item) for item in value] if isinstance(value, list | tuple) else value

@@ -32,7 +32,7 @@ class Precision:
 
     def unit(self, dtype: str) -> float:
         """The relative error of one rounding. Matrix units may truncate to tf32 instead of rounding."""
-        truncates = dtype == "tf32" or (dtype != "f32" and self.arithmetic.rounding == "either")
+        truncates = dtype.startswith("tf32") or (dtype != "f32" and self.arithmetic.rounding == "either")
         return 2.0 ** -BITS[dtype] * (2 if truncates else 1)
 
     def underflow(self, dtype: str) -> float:

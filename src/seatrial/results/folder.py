@@ -17,7 +17,7 @@ from filelock import FileLock, Timeout
 from seatrial import __version__
 from seatrial.core.errors import UsageError
 from seatrial.core.record import SCHEMA, Record
-from seatrial.core.text import printable, read_small_text, require_format
+from seatrial.core.text import printable, read_small_text, require_format, without_surrogates
 
 FORMAT = 1
 LINE_LIMIT_BYTES = 64 << 20
@@ -53,16 +53,7 @@ def encode(record: Record) -> bytes:
     try:
         return msgspec.json.encode(record) + b"\n"
     except UnicodeEncodeError:
-        return msgspec.json.encode(_without_surrogates(msgspec.to_builtins(record))) + b"\n"
-
-
-def _without_surrogates(value: Any) -> Any:
-    """File names and exception texts can hold bytes that are not UTF-8."""
-    if isinstance(value, str):
-        return value.encode(errors="backslashreplace").decode()
-    if isinstance(value, dict):
-        return {_without_surrogates(key): _without_surrogates(item) for key, item in value.items()}
-    return [_without_surrogates(item) for item in value] if isinstance(value, list | tuple) else value
+        return msgspec.json.encode(without_surrogates(msgspec.to_builtins(record))) + b"\n"
 
 
 class Run:
@@ -137,7 +128,7 @@ class RunWriter(Run):
             raise UsageError(f"{path} already holds a run. Give --resume to finish it, or choose another --out.")
         if self.resumed:
             super().__init__(path)
-            asked = msgspec.json.decode(msgspec.json.encode(_without_surrogates(request)))
+            asked = msgspec.json.decode(msgspec.json.encode(without_surrogates(request)))
             for key, value in asked.items():
                 if (before := self.info.request.get(key)) != value:
                     raise UsageError(
@@ -172,7 +163,7 @@ class RunWriter(Run):
             raise self.write_error(error) from error
 
     def save_info(self) -> None:
-        table = _without_surrogates(msgspec.to_builtins(self.info))
+        table = without_surrogates(msgspec.to_builtins(self.info))
         self._replace(self.path / "run.json", iter([msgspec.json.format(msgspec.json.encode(table)), b"\n"]))
 
     def _replace(self, path: Path, pieces: Iterator[bytes]) -> None:
@@ -249,6 +240,8 @@ def _describe_run(request: dict[str, Any]) -> RunInfo:
 
 def _git_commit() -> str | None:
     with suppress(OSError, subprocess.SubprocessError):
-        found = subprocess.run(["git", "rev-parse", "--verify", "-q", "HEAD"], capture_output=True, text=True, timeout=5)
+        found = subprocess.run(
+            ["git", "rev-parse", "--verify", "-q", "HEAD"], capture_output=True, text=True, timeout=5
+        )
         return printable(found.stdout.strip()) or None
     return None

@@ -1,0 +1,69 @@
+"""The `seatrial.kernel` decorator."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from seatrial.core.arithmetic import Arithmetic
+from seatrial.core.dtypes import FLOATS
+from seatrial.core.errors import UsageError, unknown_name
+from seatrial.ops import get_op
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+FRAMEWORKS = ("numpy", "torch", "mlx")
+
+
+@dataclass(frozen=True)
+class Declared:
+    function: Callable[..., Any]
+    op: str
+    framework: str
+    device: str | None
+    dtypes: tuple[str, ...]
+    formats: tuple[str, ...]
+    arithmetic: Arithmetic
+
+
+listeners: list[Callable[[Declared], None]] = []
+"""Told of each declaration, while a kernel file is being loaded."""
+
+
+def kernel(
+    op: str,
+    *,
+    framework: str = "numpy",
+    dtypes: Iterable[str] = FLOATS,
+    device: str | None = None,
+    formats: Iterable[str] | None = None,
+    arithmetic: Arithmetic | None = None,
+) -> Callable[[F], F]:
+    """Declares a function as the kernel of an op, and returns it unchanged.
+
+    `device` is the framework's name for it, and the CPU by default. `formats` lists the weight formats that the
+    kernel reads; by default a `quantized_linear` reads them all, and the other ops plain arrays alone.
+    `arithmetic` says where the kernel is less precise than float32.
+    """
+    if not isinstance(op, str):
+        raise UsageError('@seatrial.kernel needs the name of an op, as in @seatrial.kernel("linear").')
+    if arithmetic is not None and not isinstance(arithmetic, Arithmetic):
+        raise UsageError('arithmetic must be a seatrial.Arithmetic, as in Arithmetic(accumulate="f16").')
+    key = get_op(op).keys.get("format")
+    known = key.choices if key else ("none",)
+    chosen = _among("format", formats or (("none",) if "none" in known else known), known)
+    settings = _among("framework", framework, FRAMEWORKS)[0], device, _among("dtype", dtypes, FLOATS), chosen
+
+    def declare(function: F) -> F:
+        for listener in listeners:
+            listener(Declared(function, op, *settings, arithmetic or Arithmetic()))
+        return function
+
+    return declare
+
+
+def _among(what: str, given: str | Iterable[str], choices: tuple[str, ...]) -> tuple[str, ...]:
+    names = (given,) if isinstance(given, str) else tuple(given)
+    for name in names:
+        if name not in choices:
+            raise unknown_name(what, str(name), choices)
+    return names

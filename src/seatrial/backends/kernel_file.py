@@ -1,0 +1,121 @@
+"""A user's own kernel file, as a backend. The framework's backend moves the arrays and keeps the clock."""
+
+import sys
+import types
+from dataclasses import replace
+from pathlib import Path
+
+from seatrial.backends import declare, standalone
+from seatrial.backends.arrays import ArrayBackend, Kernel
+from seatrial.backends.base import Backend, Call, Context, Device, Feature, Task
+from seatrial.backends.declare import Declared
+from seatrial.core.case import Case
+from seatrial.core.errors import NotInstalled, Unsupported, UsageError
+from seatrial.core.spec import registered_backends
+
+_REPRO_LOADER = '''\
+def load_kernel(path, position):
+    """Runs the kernel file with a stand-in for `seatrial`, and returns one of the functions that it declares."""
+    declared = []
+    sys.modules["seatrial"] = stand_in = types.ModuleType("seatrial")
+    stand_in.kernel = lambda *_, **__: lambda function: declared.append(function) or function
+    stand_in.Unsupported, stand_in.Arithmetic, stand_in.Quantized = NotImplementedError, dict, object
+    sys.path.insert(0, str(Path(path).parent))
+    sys.modules["kernel_file"] = module = types.ModuleType("kernel_file")
+    module.__file__ = path
+    exec(compile(Path(path).read_bytes(), path, "exec"), module.__dict__)
+    return declared[position]
+
+
+# The file under test. Give another path as this script's argument.
+own_kernel = load_kernel(sys.argv[1] if len(sys.argv) > 1 else {path!r}, {position})
+'''
+
+
+def load(path: Path) -> list[Declared]:
+    """Runs the file as Python runs a script's imports, but never from cached bytecode, which can be an edit behind."""
+    declared: list[Declared] = []
+    name = path.stem if path.stem.isidentifier() and path.stem not in sys.modules else "kernel_file"
+    sys.modules[name] = module = types.ModuleType(name)
+    module.__file__ = str(path)
+    sys.path.append(str(path.parent))
+    declare.listeners.append(declared.append)
+    try:
+        exec(compile(path.read_bytes(), path, "exec"), module.__dict__)
+    except UsageError as error:
+        raise UsageError(f"{path.name}: {error}") from error
+    finally:
+        declare.listeners.pop()
+    if not declared:
+        raise UsageError(f'{path.name} declares no kernel. Put @seatrial.kernel("linear") or the like on a function.')
+    return declared
+
+
+class KernelFile(Backend):
+    options = ("sdpa",)
+    keeps_strides = True
+
+    def __init__(self, context: Context, path: Path) -> None:
+        super().__init__(context)
+        self._path = path.resolve()
+        self._declared = load(self._path)
+        self._by_case: dict[tuple[str, str, str], Declared] = {}
+        for kernel in self._declared:
+            for key in ((kernel.op, dtype, format) for dtype in kernel.dtypes for format in kernel.formats):
+                if self._by_case.setdefault(key, kernel) is not kernel:
+                    raise UsageError(f"{path.name} declares two {key[0]} kernels for {key[1]}. Give each its own file.")
+        devices = sorted({kernel.device or "cpu" for kernel in self._declared})
+        if len(devices) > 1:
+            raise UsageError(f"{path.name} has kernels for {' and '.join(devices)}. Give each device its own file.")
+        names = dict.fromkeys(kernel.framework for kernel in self._declared)
+        self._frameworks = {name: _start_framework(name, replace(context, device=devices[0])) for name in names}
+        self._first = next(iter(self._frameworks.values()))
+
+    def _find(self, case: Case) -> tuple[Declared, Kernel]:
+        variety = (case.dtype, case.get("format", "none"))
+        found = self._by_case.get((case.op, *variety))
+        derived = found is None and case.op == "sdpa_backward"
+        found = self._by_case.get(("sdpa", *variety)) if derived else found
+        if found is None or (derived and found.framework == "numpy"):
+            weights = f" with {variety[1]} weights" if variety[1] != "none" else ""
+            raise Unsupported(f"{self._path.name} has no {case.op} kernel for {case.dtype}{weights}")
+        return found, Kernel(found.function, found.arithmetic, differentiate=derived, from_user=True)
+
+    def describe(self) -> Device:
+        return self._first.describe()
+
+    def ops(self) -> list[str]:
+        derived = [k for k in self._declared if k.op == "sdpa" and k.framework != "numpy"]
+        return sorted({kernel.op for kernel in self._declared} | ({"sdpa_backward"} if derived else set()))
+
+    def require(self, case: Case) -> None:
+        self._find(case)
+
+    def prepare(self, task: Task) -> Call:
+        declared, kernel = self._find(task.case)
+        return self._frameworks[declared.framework].call(kernel, task)
+
+    def probe(self) -> list[Feature]:
+        return self._first.probe()
+
+    def healthy(self) -> bool:
+        return all(framework.healthy() for framework in self._frameworks.values())
+
+    def throttled(self) -> str | None:
+        return self._first.throttled()
+
+    def yardstick(self) -> Backend:
+        return self._first
+
+    def repro_source(self, case: Case) -> str | None:
+        declared, kernel = self._find(case)
+        prelude = self._frameworks[declared.framework].repro_prelude()
+        loader = _REPRO_LOADER.format(path=str(self._path), position=self._declared.index(declared))
+        return prelude and "\n\n".join([prelude, loader, standalone.entry_point(kernel, "own_kernel")])
+
+
+def _start_framework(name: str, context: Context) -> ArrayBackend:
+    entry = registered_backends().get(name)
+    if entry is None:
+        raise NotInstalled(f"Seatrial's {name} backend is not installed for this Python")
+    return entry.load()(context)

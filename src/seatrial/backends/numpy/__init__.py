@@ -1,0 +1,123 @@
+"""The `numpy` backend, which is always there."""
+
+import math
+import tracemalloc
+from typing import Any
+
+import numpy as np
+
+from seatrial.backends import host, standalone
+from seatrial.backends.arrays import ArrayBackend, ArrayCall, Kernel
+from seatrial.backends.base import Call, Context, Device, Task
+from seatrial.backends.numpy import kernels
+from seatrial.core.case import Case
+from seatrial.core.errors import TooLarge, Unsupported, unknown_name
+from seatrial.core.storage import POISON, Storage
+
+_REPRO_PRELUDE = """\
+import math
+import ml_dtypes
+
+
+def upload(bits, dtype, shape, strides, offset):
+    flat = bits.copy().view(ml_dtypes.bfloat16 if dtype == "bfloat16" else dtype)
+    return np.lib.stride_tricks.as_strided(flat[offset:], shape, [step * flat.itemsize for step in strides])
+
+
+def download(array):
+    return np.array(array, np.float64)
+"""
+
+
+def host_device(api: str, versions: dict[str, str]) -> Device:
+    """The processor, for any backend that runs on it."""
+    return Device(
+        name=host.cpu_name(),
+        kind="cpu",
+        api=api,
+        memory_bytes=host.available_bytes(),
+        cache_bytes=host.cache_bytes(),
+        versions=versions,
+    )
+
+
+def require_room(what: str, size_bytes: int, limit_bytes: int) -> None:
+    """For the temporaries that a plain implementation holds beside its inputs and results."""
+    if size_bytes > limit_bytes:
+        raise TooLarge(what, size_bytes, limit_bytes, "out_of_memory")
+
+
+def score_bytes(case: Case) -> int:
+    """What attention holds when it keeps all its scores: about three float32 copies, and six for gradients."""
+    return math.prod(case[key] for key in ("b", "h", "q", "kv")) * 4 * (3 if case.op == "sdpa" else 6)
+
+
+class NumpyCall(ArrayCall):
+    def peak_bytes(self) -> int:
+        self.results = None
+        tracemalloc.start()
+        try:
+            self.launch()
+            return self.input_bytes + tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+
+class NumpyBackend(ArrayBackend):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        if context.device not in (None, "cpu"):
+            raise unknown_name("numpy device", context.device, ["cpu"])
+        self._throttle = host.Throttle()
+
+    def describe(self) -> Device:
+        return host_device("NumPy", {"numpy": np.__version__})
+
+    def kernel(self, case: Case) -> Kernel:
+        if not hasattr(kernels, case.op):
+            raise Unsupported(f"numpy has no {case.op}")
+        simulated = case.get("format", "none") != "none" and case.op != "gather"
+        return Kernel(getattr(kernels, case.op), details={"variant": "simulated in float32"} if simulated else {})
+
+    def prepare(self, task: Task) -> Call:
+        shapes = [value.shape for value in task.inputs if hasattr(value, "shape")] + [s for s, _ in task.outputs]
+        if task.case.op not in ("gather", "cache_write", "add", "mul", "expert_linear"):
+            require_room("working in float32", 12 * max(map(math.prod, shapes)), host.available_bytes())
+        return super().prepare(task)
+
+    def require(self, case: Case) -> None:
+        super().require(case)
+        if case.op.startswith("sdpa"):
+            require_room("holding every attention score", score_bytes(case), host.available_bytes())
+
+    def call(self, kernel: Kernel, task: Task) -> ArrayCall:
+        return NumpyCall(self, kernel, task)
+
+    def upload(self, storage: Storage) -> tuple[Any, Any]:
+        flat = storage.copy()
+        return flat, storage.view(flat)
+
+    def download(self, array: Any) -> np.ndarray:
+        if not isinstance(array, np.ndarray):
+            raise TypeError(f"the kernel returned {type(array).__name__}, not a NumPy array")
+        return np.array(array, order="C")
+
+    def overwrite(self, flat: Any, values: np.ndarray) -> bool:
+        flat[:] = values
+        return True
+
+    def poisoned_block(self, size_bytes: int) -> Any:
+        return np.full(size_bytes, POISON, np.uint8)
+
+    def throttled(self) -> str | None:
+        return self._throttle()
+
+    def copy(self, size_bytes: int) -> Call:
+        return self.copy_call(np.copyto, size_bytes)
+
+    def repro_prelude(self) -> str:
+        return _REPRO_PRELUDE
+
+    def repro_source(self, case: Case) -> str | None:
+        # Dequantising is Seatrial's own code, so there is nobody else to report it to.
+        return standalone.built_in(_REPRO_PRELUDE, self.kernel(case)) if case.get("format", "none") == "none" else None

@@ -1,0 +1,248 @@
+"""PyTorch on the CPU, and what its other devices share with that."""
+
+import re
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack
+from importlib import import_module
+from importlib.util import find_spec
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from seatrial.backends import host, standalone
+from seatrial.backends.arrays import ArrayBackend, ArrayCall, Kernel
+from seatrial.backends.base import Call, Context, Device, Feature, Task
+from seatrial.backends.numpy import host_device, require_room, score_bytes
+from seatrial.backends.torch import kernels
+from seatrial.core.arithmetic import Arithmetic
+from seatrial.core.case import Case
+from seatrial.core.dtypes import NUMPY
+from seatrial.core.errors import NotInstalled, Unsupported, UsageError, unknown_name
+from seatrial.core.storage import POISON, Storage
+
+SDPA_KERNELS = {
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+    "cudnn": SDPBackend.CUDNN_ATTENTION,
+    "math": SDPBackend.MATH,
+}
+DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+_NO_KERNEL = re.compile("No available kernel|No viable backend|not currently implemented for the MPS device")
+_OTHER_KERNELS = re.compile("not used because|runtime disabled")
+_FELL_BACK = re.compile("fall(?:ing)? back to (?:run on )?(?:the )?CPU", re.IGNORECASE)
+
+_REPRO_PRELUDE = """\
+import torch
+import torch.nn.functional as F
+
+DEVICE = {device!r}
+{select}
+
+def upload(bits, dtype, shape, strides, offset):
+    flat = torch.from_numpy(bits.view(np.uint8)).to(DEVICE, copy=True).view(getattr(torch, dtype))
+    return flat.as_strided(shape, strides, offset)
+
+
+def download(tensor):
+    return tensor.detach().cpu().double().numpy()
+"""
+
+
+def available_devices() -> list[str]:
+    """The best first."""
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    cuda = ["cuda"] if count == 1 else [f"cuda:{index}" for index in range(count)]
+    return [*cuda, *(["mps"] if torch.backends.mps.is_available() else []), "cpu"]
+
+
+def open_device(context: Context) -> "TorchBackend":
+    name = context.device or available_devices()[0]
+    if not re.fullmatch(r"cpu|mps|cuda(:\d+)?", name):
+        raise unknown_name("torch device", name, ["cpu", "cuda", "mps"])
+    if name == "cpu":
+        return TorchBackend(context, name)
+    if name == "mps":
+        if "mps" not in available_devices():
+            raise NotInstalled(f"PyTorch {torch.__version__} finds no MPS device: it needs macOS with a Metal GPU")
+        return import_module("seatrial.backends.torch.mps").MpsBackend(context, name)
+    if not torch.cuda.is_available():
+        raise NotInstalled(f"PyTorch {torch.__version__} finds no CUDA device: it needs a CUDA build and a driver")
+    if int(name.partition(":")[2] or 0) >= torch.cuda.device_count():
+        raise UsageError(f"there is no torch device {name}. Choose from: {', '.join(available_devices())}.")
+    return import_module("seatrial.backends.torch.cuda").CudaBackend(context, name)
+
+
+class TorchCall(ArrayCall):
+    backend: "TorchBackend"
+    _has_run = False
+
+    def launch(self) -> None:
+        if self._has_run:
+            self.results = None
+            self.results = self.run()
+        else:
+            self._first_launch()
+            self._has_run = True
+
+    def _first_launch(self) -> None:
+        """Tells a kernel that PyTorch does not have here, or ran on the CPU instead, from one that failed."""
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            try:
+                super().launch()
+            except RuntimeError as error:
+                if not _NO_KERNEL.search(str(error)):
+                    raise
+                texts = (str(warning.message).partition(" (Triggered")[0] for warning in caught)
+                reasons = [text for text in texts if not _OTHER_KERNELS.search(text)]
+                raise Unsupported((reasons or str(error).splitlines())[0]) from error
+        for warning in caught:
+            if _FELL_BACK.search(str(warning.message)):
+                raise Unsupported(f"it fell back to the CPU: {warning.message}")
+
+    def peak_bytes(self) -> int | None:
+        self.results = None
+        with torch.autograd.profiler.profile(profile_memory=True) as profiler:
+            self.launch()
+        events = sorted(profiler.kineto_results.events(), key=lambda event: event.start_ns())
+        held = accumulate((event.nbytes() for event in events if event.name() == "[memory]"), initial=0)
+        return self.input_bytes + max(held)
+
+
+class TorchBackend(ArrayBackend):
+    options = ("sdpa",)
+    call_type: type[TorchCall] = TorchCall
+
+    def __init__(self, context: Context, name: str) -> None:
+        super().__init__(context)
+        self.device = torch.device(name)
+        self.sdpa = context.options.get("sdpa")
+        self._throttle = host.Throttle()
+        self._selection = ExitStack()
+        if self.sdpa is not None:
+            if self.sdpa not in SDPA_KERNELS:
+                raise unknown_name("SDPA kernel", self.sdpa, SDPA_KERNELS)
+            self._selection.enter_context(sdpa_kernel(SDPA_KERNELS[self.sdpa]))
+        # Otherwise a fallback warns in the first case alone, and later ones pass as the device's.
+        torch.set_warn_always(self.device.type == "mps")
+
+    def describe(self) -> Device:
+        device = host_device("PyTorch", {"torch": str(torch.__version__)})
+        device.limits = {"threads": torch.get_num_threads()}
+        return device
+
+    def devices(self) -> list[str]:
+        return available_devices()
+
+    def ops(self) -> list[str] | None:
+        return ["sdpa", "sdpa_backward"] if self.sdpa else None
+
+    def arithmetic(self, case: Case) -> Arithmetic:
+        return Arithmetic()
+
+    def kernel(self, case: Case) -> Kernel:
+        arithmetic = self.arithmetic(case)
+        if case.get("format", "none") != "none":
+            return self._quantized_kernel(case, arithmetic)
+        if case.op.startswith("sdpa"):
+            return Kernel(kernels.sdpa, arithmetic, case.op == "sdpa_backward", kernels.align_causal)
+        if not hasattr(kernels, case.op):
+            raise Unsupported(f"torch has no {case.op}")
+        return Kernel(getattr(kernels, case.op), arithmetic)
+
+    def _quantized_kernel(self, case: Case, arithmetic: Arithmetic) -> Kernel:
+        if case["format"] != "8da4w":
+            raise Unsupported(f"PyTorch has no {case['format']} weights")
+        if find_spec("torchao") is None:
+            raise Unsupported("8da4w needs torchao: pip install torchao")
+        details = {"variant": "simulated: torchao dequantises, and multiplies in float32"}
+        if case.op == "gather":
+            return Kernel(kernels.quantized_gather, arithmetic, adapt=kernels.table_to_torchao, details=details)
+        return Kernel(getattr(kernels, case.op), arithmetic, adapt=kernels.to_torchao, details=details)
+
+    def require(self, case: Case) -> None:
+        super().require(case)
+        memory = self.describe().memory_bytes
+        if self.sdpa == "math" and case.op.startswith("sdpa") and memory:
+            require_room("holding every attention score", score_bytes(case), memory)
+
+    def call(self, kernel: Kernel, task: Task) -> ArrayCall:
+        if kernel.differentiate:
+            # autograd imports this on first use, which takes a second that is not the kernel's.
+            import_module("torch.fx.experimental.symbolic_shapes")
+        return self.call_type(self, kernel, task)
+
+    def upload(self, storage: Storage) -> tuple[Any, Any]:
+        flat = self._to_device(storage.flat)
+        return flat, flat.as_strided(storage.shape, storage.strides, storage.offset)
+
+    def _to_device(self, flat: np.ndarray) -> Any:
+        return torch.from_numpy(flat.view(np.uint8)).to(self.device, copy=True).view(getattr(torch, flat.dtype.name))
+
+    def download(self, array: Any) -> np.ndarray:
+        if not isinstance(array, torch.Tensor):
+            raise TypeError(f"the kernel returned {type(array).__name__}, not a torch.Tensor")
+        if array.device.type != self.device.type:
+            raise Unsupported(f"it did not run on {self.device}: its result is on {array.device}")
+        on_host = array.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        is_bf16 = array.dtype == torch.bfloat16
+        return on_host.view(torch.int16).numpy().view(NUMPY["bf16"]) if is_bf16 else on_host.numpy()
+
+    def overwrite(self, flat: Any, values: np.ndarray) -> bool:
+        flat.copy_(self._to_device(values))
+        return True
+
+    def poisoned_block(self, size_bytes: int) -> Any:
+        return torch.full((size_bytes,), POISON, dtype=torch.uint8, device=self.device)
+
+    def backward(self, forward: Callable[..., Any], grad_out: Any, *arguments: Any) -> Callable[[], Any]:
+        if forward is kernels.sdpa:
+            return kernels.gradients(forward, grad_out, *arguments)
+
+        def differentiable(*leaves: Any) -> Any:
+            try:
+                out = forward(*leaves)
+            except RuntimeError as error:
+                # A forward pass that fails without autograd too is a failure, and raises here.
+                forward(*arguments)
+                raise Unsupported(f"autograd cannot follow this sdpa: {error}") from error
+            if isinstance(out, torch.Tensor) and not out.requires_grad:
+                raise Unsupported("autograd cannot follow this sdpa, and the file has no sdpa_backward")
+            return out
+
+        return kernels.gradients(differentiable, grad_out, *arguments)
+
+    def probe(self) -> list[Feature]:
+        return [self._probe_dtype(name) for name in ("f16", "bf16")]
+
+    def _probe_dtype(self, name: str) -> Feature:
+        x = (torch.arange(64 * 64) % 3 - 1.0).reshape(64, 64)
+        try:
+            narrow = x.to(self.device, DTYPES[name])
+            return Feature(name, self.claims(name), torch.equal((narrow @ narrow).float().cpu(), x @ x))
+        except (RuntimeError, TypeError) as error:
+            return Feature(name, self.claims(name), False, str(error).partition("\n")[0])
+
+    def claims(self, dtype: str) -> bool:
+        return True
+
+    def throttled(self) -> str | None:
+        return self._throttle()
+
+    def copy(self, size_bytes: int) -> Call:
+        return self.copy_call(torch.Tensor.copy_, size_bytes)
+
+    def repro_prelude(self) -> str:
+        select = ""
+        if self.sdpa:
+            choice = f"torch.nn.attention.SDPBackend.{SDPA_KERNELS[self.sdpa].name}"
+            select = f"only = torch.nn.attention.sdpa_kernel({choice})\nonly.__enter__()\n"
+        prelude = _REPRO_PRELUDE.format(device=str(self.device), select=select)
+        return f"{prelude}\n\n{standalone.sources(kernels.gradients)}"
+
+    def repro_source(self, case: Case) -> str:
+        return standalone.built_in(self.repro_prelude(), self.kernel(case))

@@ -1,0 +1,54 @@
+"""PyTorch on Apple GPUs.
+
+Calls are timed on the host, each with its own synchronise. `torch.mps.Event` reads the host's clock from callbacks,
+and can hang or run backwards (pytorch/pytorch#196395).
+"""
+
+from typing import Any
+
+import torch
+
+from seatrial.backends import host
+from seatrial.backends.base import Device
+from seatrial.backends.torch.backend import TorchBackend, TorchCall
+
+_SYSTEM_CACHE_BYTES = 96 << 20
+
+
+class MpsCall(TorchCall):
+    def time(self, calls: int, cold: bool) -> list[float]:
+        flush = torch.ones(2 * _SYSTEM_CACHE_BYTES // 4, device=self.backend.device) if cold else None
+        samples = []
+        for _ in range(calls):
+            if flush is not None:
+                flush.sum()
+                torch.mps.synchronize()
+            samples += super().time(1, cold=False)
+        return samples
+
+    def peak_bytes(self) -> None:
+        """The MPS allocator keeps no high-water mark."""
+
+
+class MpsBackend(TorchBackend):
+    call_type = MpsCall
+    on_host = False
+
+    def describe(self) -> Device:
+        return Device(
+            name=f"{host.cpu_name()} GPU",
+            kind="gpu",
+            api="Metal",
+            memory_bytes=torch.mps.recommended_max_memory(),
+            cache_bytes=_SYSTEM_CACHE_BYTES,
+            versions={"torch": str(torch.__version__)},
+        )
+
+    def wait(self, results: Any) -> None:
+        torch.mps.synchronize()
+
+    def claims(self, dtype: str) -> bool:
+        return dtype == "f16" or torch.backends.mps.is_macos_or_newer(14, 0)
+
+    def throttled(self) -> None:
+        return None

@@ -1,0 +1,92 @@
+"""What a supervisor and its worker say to each other: one JSON object a line, and never a pickle."""
+
+from typing import Any
+
+import msgspec
+
+from seatrial.core.profile import Profile
+from seatrial.core.record import Kind, Record
+
+GREETING = b"seatrial worker 1\n"
+"""The worker's first line. Whatever the interpreter printed before it is output, not protocol."""
+
+RECORD_KINDS: dict[str, tuple[Kind, ...]] = {"device": ("device",), "check": ("check",), "bench": ("check", "bench")}
+"""The Records that each trial owes, in order."""
+RECORD_KINDS |= {"hold": ("check",), "burst": ("bench",), "release": ("bench",)}
+
+
+class Settings(msgspec.Struct, kw_only=True, frozen=True):
+    """What holds for every job of a run."""
+
+    seed: int = 0
+    profile: Profile | None = None
+    validate: bool = False
+    cold: bool = False
+    max_seconds: float = 0.5
+    memory_limit_bytes: int | None = None
+    timeout: float | None = None
+    """For each call of a kernel, the first included."""
+    call_seconds: float = 60.0
+    compile_seconds: float = 300.0
+    start_seconds: float = 120.0
+    transfer_seconds: float = 60.0
+    hang_allowance_seconds: float = 900.0
+    """Once a backend's hangs have cost this much, its other cases are skipped."""
+
+
+class Setup(msgspec.Struct, tag=True):
+    backend: str
+    entry_point: str | None
+    settings: Settings
+    folder: str | None
+
+
+class Job(msgspec.Struct, tag=True, frozen=True):
+    trial: str
+    case: str | None = None
+    model: str | None = None
+    options: dict[str, Any] = {}
+    """Keyword arguments for the trial's function."""
+
+
+class Phase(msgspec.Struct, tag=True):
+    """Sent before the phase is entered, as a dead worker cannot say where it was."""
+
+    name: str
+    deadline: str
+    size_bytes: int
+
+
+class Ready(msgspec.Struct, tag=True):
+    device: str
+    kind: str
+    versions: dict[str, str]
+    devices: list[str]
+    ops: list[str] | None
+    thinning: int
+
+
+class Refused(msgspec.Struct, tag=True):
+    """The backend was asked for wrongly. The run ends with a usage error."""
+
+    message: str
+
+
+class Note(msgspec.Struct, tag=True):
+    claim: str | None
+    details: dict[str, Any]
+
+
+class Draft(msgspec.Struct, tag=True):
+    record: Record
+
+
+class Result(msgspec.Struct, tag=True):
+    record: Record
+
+
+class Done(msgspec.Struct, tag=True):
+    healthy: bool
+
+
+Message = Phase | Ready | Refused | Note | Draft | Result | Done

@@ -1,0 +1,110 @@
+"""Takes timings: warms up until they are steady, then samples until the median is settled."""
+
+import time
+from dataclasses import dataclass, field
+from statistics import median, mode
+
+from seatrial.backends.base import Call
+from seatrial.trials.rig import Rig
+from seatrial.trials.statistics import level_change, median_uncertainty
+
+SETTLED = 0.01
+_STEADY = 0.03
+_BATCH_SECONDS = 0.01
+_MOST_CALLS_A_BATCH = 50
+_FEWEST_BATCHES = 5
+_MOST_SAMPLES = 1000
+
+
+@dataclass
+class Timing:
+    samples: list[float] = field(default_factory=list)
+    warm_up_calls: int = 0
+    converged: bool = False
+    drift: float | None = None
+    throttled: str | None = None
+
+
+class _Batches:
+    """Times a few calls at once. A batch is short, so the deadline of one call can serve for it."""
+
+    def __init__(self, rig: Rig, call: Call, cold: bool) -> None:
+        self._rig, self._call, self._cold = rig, call, cold
+        self._calls = 1
+
+    def __call__(self) -> list[float]:
+        self._rig.enter("measure", "call" if self._calls == 1 else "calls")
+        start = time.perf_counter()
+        samples = [float(sample) for sample in self._call.time(self._calls, self._cold)]
+        if time.perf_counter() - start < 4 * _BATCH_SECONDS:
+            fitting = int(_BATCH_SECONDS * 1e6 / max(median(samples), 1e-3))
+            self._calls = max(min(fitting, 4 * self._calls, _MOST_CALLS_A_BATCH), 1)
+        return samples
+
+
+def measure(rig: Rig, call: Call, cold: bool, seconds: float) -> Timing:
+    """Warming up may take half of `seconds`, and sampling all of it. A slow call still gets five samples."""
+    timing, batch = Timing(), _Batches(rig, call, cold)
+    _warm_up(timing, batch, seconds / 2)
+    rig.backend.throttled()
+    _sample(rig, timing, batch, seconds)
+    if change := level_change(timing.samples):
+        # A flat start can be a plateau on the way. What came before the step was still warm-up, if the rest holds.
+        first = timing.samples
+        timing.samples = first[change[0] :]
+        _sample(rig, timing, batch, seconds)
+        if level_change(timing.samples) or change[1] > 0:
+            timing.samples = first[: change[0]] + timing.samples
+            timing.drift = (level_change(timing.samples) or change)[1]
+        else:
+            timing.warm_up_calls += change[0]
+    return timing
+
+
+def _warm_up(timing: Timing, batch: _Batches, seconds: float) -> None:
+    start, medians = time.perf_counter(), []
+    while True:
+        samples = batch()
+        timing.warm_up_calls += len(samples)
+        medians.append(median(samples))
+        elapsed, recent = time.perf_counter() - start, medians[-3:]
+        steady = len(medians) >= 3 and max(recent) - min(recent) <= _STEADY * min(recent)
+        if elapsed >= seconds or (steady and elapsed >= seconds / 10):
+            return
+
+
+def _sample(rig: Rig, timing: Timing, batch: _Batches, seconds: float) -> None:
+    start, reasons = time.perf_counter(), []
+    most = len(timing.samples) + _MOST_SAMPLES * max(seconds, 1)
+    while True:
+        timing.samples += batch()
+        reasons.append(rig.backend.throttled())
+        elapsed = time.perf_counter() - start
+        timing.converged = len(timing.samples) >= 10 and median_uncertainty(timing.samples) <= SETTLED
+        done = elapsed >= seconds or len(timing.samples) >= most or (timing.converged and elapsed >= seconds / 5)
+        if done and len(reasons) >= _FEWEST_BATCHES:
+            break
+    # A median shrugs off a few slowed batches.
+    slowed = [reason for reason in reasons if reason]
+    timing.throttled = mode(slowed) if 4 * len(slowed) > len(reasons) else None
+
+
+def wall_times(rig: Rig, call: Call, device_us: float, seconds: float) -> list[float]:
+    """The host's time for each call, when calls follow one another and only the last of a batch is waited for."""
+    samples: list[float] = []
+    calls, began = 1, time.perf_counter()
+    while True:
+        rig.enter("measure", "call" if calls == 1 else "calls")
+        start = time.perf_counter()
+        for _ in range(calls):
+            call.launch()
+        call.wait()
+        now = time.perf_counter()
+        each = (now - start) / calls
+        fitting = max(min(int(_BATCH_SECONDS / max(each, device_us / 1e6)), 200), 1)
+        if fitting > 2 * calls:
+            calls = fitting
+            continue
+        samples.append(each * 1e6)
+        if len(samples) >= 7 or (len(samples) >= 2 and now - began > seconds):
+            return samples

@@ -1,0 +1,60 @@
+"""Tells a result that is merely less precise than declared from one that is wrong."""
+
+from dataclasses import replace
+
+from seatrial.core.arithmetic import Arithmetic
+from seatrial.core.dtypes import BITS
+from seatrial.trials.examine import Examined, call_once, compare, reference
+from seatrial.trials.rig import Prepared, Rig, prepared
+
+# From the mildest to the coarsest: the change, and how a message names it.
+_LESSER: tuple[tuple[dict[str, str], str], ...] = (
+    ({"rounding": "either"}, "truncating instead of rounding"),
+    ({"operands": "tf32"}, "TF32 or f16 products"),
+    ({"intermediate": "f16"}, "f16 intermediate values"),
+    ({"accumulate": "f16", "intermediate": "f16"}, "an f16 accumulator"),
+    ({"operands": "bf16"}, "bf16 products"),
+    ({"intermediate": "bf16"}, "bf16 intermediate values"),
+    ({"accumulate": "bf16", "intermediate": "bf16"}, "a bf16 accumulator"),
+)
+_NOISE_LIKE = ("throughout", "scattered")
+# Under this many bits nothing is left to call precision.
+_FEWEST_BITS = 3
+
+
+def explain_precision(rig: Rig, trial: Prepared, examined: Examined) -> None:
+    """Rewords the verdict if a lesser arithmetic accounts for every element. It stays a failure."""
+    verdict, declared = examined.verdict, trial.call.arithmetic
+    bits = verdict.metrics.get("measured_bits", 0)
+    if verdict.fault not in _NOISE_LIKE or not _FEWEST_BITS <= bits < 64:
+        return
+    rig.enter("reference", "own")
+    for change, name in _LESSER:
+        if "operands" in change and (not trial.op.uses_matrix_units or trial.case.dtype != "f32"):
+            continue
+        # A kernel has no reason to pass f16 through bf16, and that bound would excuse real faults.
+        if "bf16" in change.values() and trial.case.dtype == "f16":
+            return
+        lesser = replace(declared, **change)  # type: ignore[arg-type]
+        again = compare(trial, examined.outputs, reference(trial, lesser))
+        if again.fault or again.metrics["checked_elements"] < verdict.metrics["checked_elements"]:
+            continue
+        if "accumulate" in change and not _right_without_sums(rig, trial, replace(lesser, accumulate="f32")):
+            return
+        spelled = ", ".join(f'{key}="{value}"' for key, value in change.items())
+        verdict.fault = "less precise than declared"
+        verdict.message = (
+            f"It is less precise than declared: {bits:.1f} bits are right, of the {BITS[trial.case.dtype]} that "
+            f"{trial.case.dtype} holds, as {name} would give. If that is meant, declare Arithmetic({spelled})."
+        )
+        return
+
+
+def _right_without_sums(rig: Rig, trial: Prepared, arithmetic: Arithmetic) -> bool:
+    """A narrow accumulator's bound is wide enough to hide a dropped term. With one-hot inputs nothing is summed."""
+    if "onehot" not in trial.op.data_classes or trial.case.op.startswith("sdpa"):
+        return True
+    with prepared(rig, trial.op.case({**trial.case.values, "data": "onehot"})) as control:
+        outputs = call_once(rig, control, first=True)[0]
+        rig.enter("reference", "own")
+        return compare(control, outputs, reference(control, arithmetic)).fault is None

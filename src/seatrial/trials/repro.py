@@ -1,0 +1,86 @@
+"""Writes a script and its data that show a failure without Seatrial."""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from seatrial.core.arithmetic import Arithmetic
+from seatrial.core.case import Case
+from seatrial.core.dtypes import LARGEST, NUMPY, bits_of
+from seatrial.core.record import Record
+from seatrial.core.storage import Storage
+from seatrial.core.text import printable
+from seatrial.ops import get_op
+from seatrial.ops.bounds import Precision
+from seatrial.ops.operands import make_inputs, period_rows
+from seatrial.quant.tensor import Quantized
+from seatrial.trials.locate import coordinates
+from seatrial.trials.rig import Rig
+
+
+def write_repro(rig: Rig, case: Case, failure: Record) -> str | None:
+    """The script's path within the run folder, or None if the backend offers no source or the disk is full."""
+    import jinja2
+
+    source = rig.backend.repro_source(case)
+    if source is None or rig.folder is None:
+        return None
+    op, arrays = get_op(case.op), {}
+    inputs = make_inputs(case, op.operands(case), rig.seed)
+    arguments = [_argument(f"input{position}", value, arrays) for position, value in enumerate(inputs)]
+    precision = Precision(Arithmetic(**failure.details.get("arithmetic", {})), case.dtype)
+    checks = []
+    for position, (result, expected) in enumerate(
+        zip(op.results(case), op.reference(case, inputs, precision), strict=True)
+    ):
+        if expected is not None:
+            prefix = f"result{position}"
+            arrays |= {f"{prefix}_value": expected.value, f"{prefix}_bound": expected.bound}
+            arrays[f"{prefix}_nan_allowed"] = np.asarray(
+                False if expected.nan_allowed is None else expected.nan_allowed
+            )
+            arrays |= {f"{prefix}_axis{axis}": at for axis, at in enumerate(coordinates(result, expected.picks))}
+            limits = {"largest": LARGEST.get(result.dtype), "dtype": NUMPY[result.dtype].name}
+            checks.append({"position": position, "result": result} | limits)
+
+    name = f"{case.op}_{hashlib.sha256(f'{rig.name} {case.id}'.encode()).hexdigest()[:8]}"
+    template = jinja2.Template(Path(__file__).with_name("repro.py.jinja").read_text(), keep_trailing_newline=True)
+    header = [f"{case.id} on {rig.name} ({rig.device.name}), seed {rig.seed}.", f"First seen in {failure.case}:"]
+    script = template.render(
+        header=printable("\n".join([*header, failure.message])).splitlines(),
+        source=source.rstrip(),
+        name=name,
+        arguments=arguments,
+        checks=checks,
+        unchanged=[i for i, value in enumerate(inputs) if isinstance(value, np.ndarray) and i not in op.changes_inputs],
+    )
+    folder = rig.folder / "repro"
+    try:
+        folder.mkdir(exist_ok=True)
+        np.savez_compressed(folder / f"{name}.npz", **arrays)
+        (folder / f"{name}.py").write_text(script, encoding="utf-8")
+    except OSError:
+        return None
+    return f"repro/{name}.py"
+
+
+def _argument(name: str, value: Any, arrays: dict[str, Any]) -> str:
+    """The expression that rebuilds an argument. A large tensor repeats its first rows, so those are all it stores."""
+    if isinstance(value, Quantized):
+        parts = {part: getattr(value, part) for part in ("data", "scales", "biases")}
+        period = period_rows(value.shape)
+        built = [f"{part}={_array(f'{name}_{part}', array, period, arrays)}" for part, array in parts.items()]
+        facts = f"format={value.format!r}, shape={value.shape}, group_size={value.group_size}"
+        return f"types.SimpleNamespace({facts}, {', '.join(built)})"
+    return _array(name, value, period_rows(value.shape), arrays) if isinstance(value, np.ndarray) else repr(value)
+
+
+def _array(name: str, array: np.ndarray | None, period: int, arrays: dict[str, Any]) -> str:
+    if array is None:
+        return "None"
+    arrays[name] = bits_of(array).reshape(-1, array.shape[-1])[:period]
+    storage = Storage.of(array)
+    layout = f"shape={storage.shape}, strides={storage.strides}, offset={storage.offset}, size={storage.flat.size}"
+    return f"load({name!r}, {array.dtype.name!r}, {layout})"

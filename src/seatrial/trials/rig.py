@@ -1,0 +1,118 @@
+"""A started backend with the run's settings, and one case prepared on it."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from seatrial.backends import host
+from seatrial.backends.base import Backend, Call, Device, Task
+from seatrial.core.case import Case
+from seatrial.core.dtypes import NUMPY
+from seatrial.core.errors import TooLarge, Unsupported
+from seatrial.core.record import Kind, Record, Status
+from seatrial.ops import get_op
+from seatrial.ops.base import Op
+from seatrial.ops.operands import Tensor, Weights, make_inputs
+
+Deadline = Literal["start", "first_call", "call", "calls", "transfer", "compile", "own"]
+"""What a phase consists of, which decides how long it may take. `own` is Seatrial's work, not the backend's."""
+
+
+@dataclass
+class Rig:
+    name: str
+    backend: Backend
+    device: Device
+    announce: Callable[[str, Deadline, int], None]
+    """Tells the supervisor the phase that comes next, and how many bytes it moves."""
+    note: Callable[[Call], None] = lambda call: None
+    """Tells the supervisor what to put in the Record if the worker dies."""
+    draft: Callable[[Record], None] = lambda record: None
+    """Hands over a verdict that stands if the worker dies while it adds to it."""
+    seed: int = 0
+    folder: Path | None = None
+    memory_limit_bytes: int | None = None
+    cold: bool = False
+    max_seconds: float = 0.5
+    memo: dict[Any, Any] = field(default_factory=dict)
+    """What trials keep for the worker's lifetime."""
+    phase: str = "start"
+    in_own_code: bool = False
+
+    def enter(self, phase: str, deadline: Deadline, size_bytes: int = 0) -> None:
+        self.phase, self.in_own_code = phase, deadline == "own"
+        self.announce(phase, deadline, size_bytes)
+
+    def record(self, kind: Kind, case: Case | None, status: Status, message: str, **fields: Any) -> Record:
+        record = Record(kind=kind, status=status, message=message, phase=fields.pop("phase", self.phase), **fields)
+        record.backend, record.device = self.name, self.device.name
+        record.op, record.case = (case.op, case.id) if case else (None, None)
+        record.metrics = {name: _plain(value) for name, value in record.metrics.items() if math.isfinite(value)}
+        record.details = record.details | {"device_kind": self.device.kind} | ({"seed": self.seed} if case else {})
+        return record
+
+
+def _plain(value: Any) -> int | float:
+    return value.item() if isinstance(value, np.generic) else value
+
+
+@dataclass
+class Prepared:
+    case: Case
+    op: Op
+    inputs: tuple[Any, ...]
+    call: Call
+    size_bytes: int
+
+
+@contextmanager
+def prepared(rig: Rig, case: Case) -> Iterator[Prepared]:
+    """The case's inputs on the device. Sizes are checked before anything is allocated."""
+    op = get_op(case.op)
+    rig.enter("allocate", "transfer")
+    if case["layout"] != "contiguous" and not rig.backend.keeps_strides:
+        raise Unsupported("this backend takes contiguous inputs alone")
+    rig.backend.require(case)
+    size_bytes = _require_fit(rig, op, case)
+    rig.enter("inputs", "own")
+    inputs = make_inputs(case, op.operands(case), rig.seed)
+    rig.enter("allocate", "transfer", size_bytes)
+    outputs = tuple((result.shape, NUMPY[result.dtype]) for result in op.results(case))
+    call = rig.backend.prepare(Task(case, inputs, outputs))
+    rig.note(call)
+    try:
+        yield Prepared(case, op, inputs, call, size_bytes)
+    except Exception:
+        # The first error is the one to report, and a lost device cannot free anything.
+        try:
+            rig.note(call)
+            call.close()
+        finally:
+            raise
+    phase = rig.phase
+    rig.enter("free", "transfer", size_bytes)
+    call.close()
+    rig.phase = phase
+
+
+def _require_fit(rig: Rig, op: Op, case: Case) -> int:
+    sizes, device = op.tensor_bytes(case), rig.device
+    if device.buffer_bytes and max(sizes) > device.buffer_bytes:
+        raise TooLarge("its largest buffer", max(sizes), device.buffer_bytes)
+    if device.memory_bytes and sum(sizes) > device.memory_bytes:
+        raise TooLarge("it", sum(sizes), device.memory_bytes, "out_of_memory")
+    # The host holds the inputs, a result or two read back, and a few rows of the reference in float64.
+    tensors = [operand for operand in op.operands(case) if isinstance(operand, Tensor | Weights)]
+    longest = max(*(tensor.shape[-1] for tensor in tensors), case.get("kv", 0) * case.get("d", 0) // 4)
+    results = sum(result.nbytes for result in op.results(case))
+    needed = sum(sizes) * (1 if device.kind in ("gpu", "npu") else 2) + results + 160 * longest
+    if needed > 1 << 20:
+        limit = min(host.available_bytes(), rig.memory_limit_bytes or math.inf)
+        if needed > limit:
+            raise TooLarge("checking it on this host", needed, int(limit), "out_of_memory")
+    return sum(sizes)
