@@ -40,7 +40,7 @@ Model = Annotated[
     typer.Option(
         "--model",
         metavar="MODEL",
-        help="Take the cases from a Hugging Face name or folder, a .gguf or a built-in shape.",
+        help="Take the cases from a Hugging Face model, a .gguf or a built-in shape.",
     ),
 ]
 Emulate = Annotated[str | None, typer.Option(metavar="PROFILE", help="Run under a device profile's limits.")]

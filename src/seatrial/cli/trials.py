@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 import typer
 
 from seatrial.cli import options as o
+from seatrial.cli import plans
 
 if TYPE_CHECKING:
     from seatrial.runner.protocol import Settings
@@ -37,6 +38,8 @@ def sweep(command: str, flags: dict[str, Any], **more: Any) -> NoReturn:
 
 
 def run(
+    context: typer.Context,
+    plan: plans.Plan = None,
     backends: o.Backends = None,
     model: o.Model = None,
     quant: o.Quant = None,
@@ -56,9 +59,20 @@ def run(
     out: o.Out = None,
     resume: o.Resume = False,
     json: o.Json = False,
+    dry_run: plans.DryRun = False,
+    only: plans.Only = None,
+    shard: plans.Shard = "1/1",
+    scheduler: plans.Scheduler = None,
+    tls_ca_file: plans.TlsFile = None,
+    tls_cert: plans.TlsFile = None,
+    tls_key: plans.TlsFile = None,
 ) -> None:
-    """Probe, check and time every backend on this machine, and write a report."""
-    sweep("run", locals())
+    """Probe, check and time every backend on this machine, or run a plan, and write a report."""
+    flags = dict(locals())
+    if plan:
+        plans.run_plan(context, flags)
+    plans.refuse_plan_flags(context)
+    sweep("run", flags, shard=plans.parse_shard(shard))
 
 
 def devices(

@@ -25,6 +25,8 @@ class Arithmetic:
     """A type that the factors of a matrix product are rounded to first, dequantised weights included."""
     intermediate: str | None = None
     """A type that values are rounded to between the steps of an op, such as scores or partial results."""
+    stored_every: int | None = None
+    """A matrix product's running sums are rounded to the result's dtype after every this many terms."""
     activations: str | None = None
     """How activations are quantised before they meet quantised weights, where the format does not define it."""
     rounding: str = "nearest"

@@ -1,7 +1,7 @@
 """The float64 reference of attention and of its gradients, with their errors. docs/bounds.md derives the terms."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,8 @@ class Attention:
     def __init__(self, inputs: tuple[Any, ...], picks: Picks, precision: Precision) -> None:
         q, k, v, self._mask, self._causal, self.scale = inputs
         self.precision = precision
+        self.inner = Precision(replace(precision.arithmetic, stored_every=None), precision.dtype)
+        """For the products that are not results, and so are never stored as one."""
         batches, kv_heads, rows = picks
         self._group = q.shape[1] // k.shape[1]
         heads = None if kv_heads is None else (kv_heads[:, None] * self._group + np.arange(self._group)).ravel()
@@ -59,7 +61,7 @@ class Attention:
         for start in range(0, self._rows.size, step):
             rows = slice(start, start + step)
             q = self.q[:, :, :, rows]
-            scores, error = products.product(q, self.k, self.precision)
+            scores, error = products.product(q, self.k, self.inner)
             # The scale may be applied to the scores, to q, or as its root to both q and k.
             error = error + 2 * SPREAD * self.precision.step * root_sum_squares(q, transposed(self.k))
             scores, error = scores * self.scale, error * self.scale
@@ -78,6 +80,7 @@ class Attention:
         y, norm = a @ b, root_sum_squares(a, b)
         # Errors in the scores are bounds of several deviations already, and need no further spread.
         error = root_sum_squares(SPREAD * rounding + a_error, b) + precision.dot(y, norm, a.shape[-1])
+        error += precision.storing(y, norm, a.shape[-1])
         # Equal probabilities all round the same way, and those that underflow are all lost.
         error += max(map(precision.unit, narrow)) * np.abs(y)
         if "f16" in narrow:
@@ -116,7 +119,7 @@ def backward(attention: Attention, grad_out: np.ndarray) -> list[tuple[np.ndarra
     for block in attention.blocks():
         p, grad = block.p, grads[:, :, :, block.rows]
         o, o_error = attention.output(block)
-        dp, dp_error = products.product(grad, v, precision)
+        dp, dp_error = products.product(grad, v, attention.inner)
         # Flash attention takes this row sum from the stored output, and so inherits that output's error.
         delta = (grad * o).sum(axis=-1, keepdims=True)
         terms = np.linalg.norm(grad * o, axis=-1, keepdims=True)

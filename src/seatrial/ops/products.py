@@ -61,7 +61,8 @@ def product(x: np.ndarray, weights: Any, precision: Precision) -> tuple[np.ndarr
     w = transposed(weights.astype(np.float64))
     y, norm = x @ w, root_sum_squares(x, w)
     error = precision.dot(y, norm, x.shape[-1]) + _narrowing(x, w, y, norm, precision, exact_in=precision.dtype)
-    if _whole(x) and _whole(w):
+    error = error + precision.storing(y, norm, x.shape[-1])
+    if _whole(x) and _whole(w) and not precision.arithmetic.stored_every:
         # Whole numbers add exactly, in any order, while every partial sum fits the narrowest type on the way.
         bits = min(BITS[name] for name in (precision.accumulator, precision.intermediate, precision.operands))
         error = np.where(np.abs(x) @ np.abs(w) <= 2.0**bits, 0.0, error)
@@ -100,7 +101,7 @@ def _quantized_product(x: np.ndarray, weights: Quantized, precision: Precision) 
     else:
         x, x_reach, error = x, x, np.zeros(())
     y, norm = x @ w, root_sum_squares(x_reach, reach)
-    error = error + precision.dot(y, norm, x.shape[-1]) + 8 * U32 * np.abs(y)
+    error = error + precision.dot(y, norm, x.shape[-1]) + precision.storing(y, norm, x.shape[-1]) + 8 * U32 * np.abs(y)
     return y, error + _narrowing(x, reach, y, root_sum_squares(x, w), precision, exact_in="f32")
 
 

@@ -185,7 +185,7 @@ class Supervisor:
         self._retries_left -= 1
         validating = msgspec.structs.replace(self.settings, validate=True)
         with Supervisor(self.spec, validating, None, self.until) as retry:
-            again = list(retry.run(Job("check", job.case)))[0]
+            (again,) = retry.run(Job("check", job.case))
         outcome = {"status": again.status.value, "message": again.message, "output": again.details.get("output", "")}
         crash.details["with_validation"] = outcome
         if again.status == Status.PASS:

@@ -1,5 +1,6 @@
 """Says and draws where in a result the wrong elements lie."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -25,8 +26,9 @@ def pattern(result: Result, indices: list[np.ndarray], wrong: np.ndarray) -> tup
     for axis, (name, length) in enumerate(result.axes.items()):
         hit = wrong.any(axis=tuple(other for other in range(wrong.ndim) if other != axis))
         # A few wrong elements always fall in a few rows. A pattern needs more than chance gives.
-        by_chance = hit.mean() ** min(int(wrong.sum()), 200) * hit.size
-        if not hit.all() and by_chance <= 1 and (phrase := _along(name, length, indices[axis], hit)):
+        ways = 1 if hit[hit.argmax() :].all() else math.comb(hit.size, min(int(hit.sum()), int((~hit).sum()), 4))
+        by_chance = float(hit.mean()) ** int(wrong.sum()) * ways
+        if by_chance <= 0.1 and (phrase := _along(name, length, indices[axis], hit)):
             found.append(phrase)
     if found:
         kind = "at an edge" if any(at_edge for at_edge, _ in found) else "in one part"

@@ -142,6 +142,9 @@ class TorchBackend(ArrayBackend):
         return ["sdpa", "sdpa_backward"] if self.sdpa else None
 
     def arithmetic(self, case: Case) -> Arithmetic:
+        if case.op == "sdpa_backward" and self.device.type == "cpu" and self.sdpa != "math" and case.dtype != "f32":
+            # FlashAttentionKernel.cpp adds each block of queries, and of 512 keys, straight into the 16-bit gradients.
+            return Arithmetic(stored_every=256 if case["q"] >= 768 else 64 if case["q"] >= 192 else 32)
         return Arithmetic()
 
     def kernel(self, case: Case) -> Kernel:
