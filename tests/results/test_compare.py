@@ -82,6 +82,11 @@ def test_many_samples_from_one_process_do_not_narrow_the_interval(compare):
     assert outcomes(compare(*sides)) == [("unknown", "too_noisy")]
 
 
+def test_repeats_within_a_run_count_as_one_process(compare):
+    (record,) = compare([[bench(99), bench(100), bench(101)] * 10], [[bench(108)] * 30])
+    assert (record.status, record.samples["baseline_device_us"]) == (Status.UNKNOWN, [100])
+
+
 def test_a_process_that_wandered_widens_it(compare):
     unsteady = bench(150, samples={"device_us": [100.0] * 50 + [200.0] * 50})
     assert outcomes(compare([[bench(100)]], [[unsteady]])) == [("unknown", "too_noisy")]

@@ -10,7 +10,7 @@ DEVICE = Record(kind="device", backend="numpy", device="cpu", status=Status.PASS
 
 
 def shard(folder, index, *records, commit="abc"):
-    return store(folder / f"shards/{index}", [DEVICE, *records], request={"shard": f"{index}/3"}, commit=commit)
+    return store(folder / f"shards/{index}", [DEVICE, *records], request={"shard": [index, 3]}, commit=commit)
 
 
 def test_shards_merge_with_their_files(tmp_path):

@@ -50,7 +50,20 @@ def compare(
         list[Path] | None,
         typer.Argument(metavar="[BASELINE CANDIDATE]", help="Two runs, or two folders of runs.", show_default=False),
     ] = None,
+    backends: Annotated[
+        list[str] | None,
+        typer.Option("--backend", metavar="NAME[:DEVICE]", help="Twice: the baseline, and then the candidate."),
+    ] = None,
+    cases: options.Cases = None,
+    suite: options.Suite = None,
+    ops: options.Ops = None,
+    dtypes: options.Dtypes = None,
+    model: options.Model = None,
+    quant: options.Quant = None,
     threshold: Threshold = None,
+    processes: Annotated[
+        int, typer.Option(min=3, max=1000, metavar="N", help="Backends: the most processes to start for each side.")
+    ] = 24,
     noise: Annotated[
         float | None,
         typer.Option(metavar="PERCENT", parser=_percent, help="Stored runs: the noise to assume between processes."),
@@ -61,18 +74,39 @@ def compare(
     fail_on_vanished: Annotated[
         bool, typer.Option("--fail-on-vanished", help="A case that was right and has no verdict now is a regression.")
     ] = False,
+    cold: options.Cold = False,
+    seed: options.Seed = 0,
+    timeout: options.Timeout = None,
+    budget: options.Budget = None,
     out: options.Out = None,
+    resume: options.Resume = False,
     json: options.Json = False,
 ) -> None:
     """Say whether a candidate is worse than a baseline: two stored runs, or two backends run in turns."""
     from seatrial.results.compare.verdicts import Rules
-    from seatrial.runner import review
 
     rules = Rules(threshold, noise, across_devices, fail_on_vanished)
-    if len(runs or ()) != 2:
+    if runs and len(runs) == 2 and not backends:
+        from seatrial.runner import review
+
+        if cases or suite or ops or dtypes or model or quant or cold or timeout or budget or resume:
+            raise UsageError("stored runs are compared whole. The flags that choose and run cases need --backend.")
+        raise typer.Exit(review.compare(runs[0], runs[1], rules, out, json))
+    if runs or not backends or len(backends) != 2:
         raise UsageError("compare takes two runs, or --backend twice. The first is the baseline.")
-    assert runs
-    raise typer.Exit(review.compare(runs[0], runs[1], rules, out, json))
+    if noise is not None:
+        raise UsageError("--noise is for stored runs. With --backend, the noise is measured.")
+
+    from seatrial.runner.interleave.command import compare_backends
+    from seatrial.runner.protocol import Settings
+    from seatrial.runner.selection import Selection
+
+    selection = Selection(suite, tuple(ops or ()), tuple(dtypes or ()), tuple(cases or ()), model, quant)
+    settings = Settings(seed=seed, timeout=timeout, cold=cold)
+    status = compare_backends(
+        backends, selection, settings, rules, most_pairs=processes, budget_s=budget, out=out, resume=resume, json=json
+    )
+    raise typer.Exit(status)
 
 
 def history(

@@ -79,6 +79,6 @@ def attachment(page: Path, run: Run, name: object) -> Attachment | None:
 def passage(value: object) -> str:
     """A stack, an output or a list of log lines as text. Of a long one, the end."""
     if isinstance(value, dict):
-        value = ": ".join(map(str, value.values()))
+        value = "  ".join(map(str, value.values()))
     text = "\n".join(map(passage, value)) if isinstance(value, list) else str(value)
     return text if len(text) <= TEXT_LIMIT else "..." + text[-TEXT_LIMIT:]

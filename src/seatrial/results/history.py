@@ -2,6 +2,7 @@
 
 import math
 from array import array
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -14,13 +15,14 @@ import numpy as np
 from seatrial.core.errors import UsageError
 from seatrial.core.record import Record, Status
 from seatrial.core.units import plural
-from seatrial.results.compare.measures import is_right, measured, signed, spell, worse_sign
+from seatrial.results.compare.measures import is_right, measured, one_process, signed, spell, worse_sign
 from seatrial.results.compare.verdicts import Rules
 from seatrial.results.folder import Run
 
 SHORTEST_LEVEL = 3
 """A level must hold for this many runs. Anything shorter is a spike."""
 POINTS_KEPT = 240
+_NO_NEWS = (Status.SKIPPED, Status.UNKNOWN)
 _PENALTY = 4
 """Times the log of the number of runs, in units of the noise's variance. BIC's 2 finds steps in pure noise."""
 
@@ -66,15 +68,14 @@ class History:
 
     def add(self, run: Run) -> None:
         """Takes the runs oldest first. A damaged one raises UsageError and leaves no trace."""
-        records: dict[tuple[str | None, ...], Record] = {}
+        cases: dict[tuple[str | None, ...], list[Record]] = defaultdict(list)
         for record in run.records():
-            if record.kind in ("check", "bench", "llm") and record.status not in (Status.SKIPPED, Status.UNKNOWN):
-                key = (record.backend, record.device, record.target, record.model, record.case)
-                if not (key in records and records[key].status.failed):
-                    records[key] = record
+            if record.kind in ("check", "bench", "llm") and record.status not in _NO_NEWS:
+                cases[record.backend, record.device, record.target, record.model, record.case].append(record)
         index = len(self._runs)
         self._runs.append({"run": run.path.name, "commit": run.info.commit, "started": run.info.started})
-        for name, record in records.items():
+        for name, repeats in cases.items():
+            record = one_process(repeats)
             if name not in self._tracks:
                 self._tracks[name] = _Track(record)
             _extend(self._tracks[name], record, index)

@@ -1,7 +1,6 @@
 """Finds runs, and joins several, such as the shards of a CI matrix, into one."""
 
 import os
-import re
 import shutil
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -49,8 +48,9 @@ def gaps(runs: Sequence[Run]) -> list[str]:
     found = [f"The run {run.path.resolve().name} is unfinished." for run in runs if run.info.finished is None]
     shards: dict[int, set[int]] = defaultdict(set)
     for run in runs:
-        if shard := re.fullmatch(r"(\d{1,4})/(\d{1,4})", str(run.info.request.get("shard"))):
-            shards[int(shard[2])].add(int(shard[1]))
+        match run.info.request.get("shard"):
+            case [int(index), int(count)] if count < 10_000:
+                shards[count].add(index)
         if isinstance(inherited := run.info.request.get("gaps"), list):
             found += map(str, inherited)
     # One shard alone is shown as what it is. Several claim to be the whole.

@@ -1,6 +1,8 @@
 """Which metrics are compared and tracked, which way is worse, and how they are spelled."""
 
 import re
+import statistics
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Literal
 
@@ -12,10 +14,11 @@ from seatrial.core.record import Record, Status
 Family = Literal["time", "throughput", "memory"]
 Outcome = Literal["worse", "better", "same", "unknown"]
 
+HOST_CLOCKS = ("host", "wall")
 _MICROSECONDS = {"us": 1.0, "ms": 1e3, "s": 1e6}
 _RATES = {"tok_s": "tok/s", "tflop_s": "TFLOP/s", "gb_s": "GB/s"}
 # Spreads, limits and ceilings describe a measurement or a device, and not the code under trial.
-_INCIDENTAL = re.compile(r"iqr|stddev|spread|ceiling|limit|required|first_call|moved|^flops$")
+_INCIDENTAL = re.compile(r"iqr|stddev|spread|ceiling|limit|required|first_call")
 
 
 class Change(msgspec.Struct, kw_only=True):
@@ -54,7 +57,7 @@ def family(metric: str) -> Family | None:
         return "throughput"
     if metric.rpartition("_")[2] in _MICROSECONDS:
         return "time"
-    return "memory" if metric.endswith("_bytes") else None
+    return "memory" if "peak" in metric and metric.endswith("_bytes") else None
 
 
 def worse_sign(metric: str) -> int:
@@ -73,10 +76,31 @@ def measured(record: Record) -> list[str]:
     names = [name for name, value in record.metrics.items() if value > 0 and family(name)]
     if record.kind == "bench" and (times := [name for name in ("device_us", "wall_us") if name in names]):
         # Throughput is the time again, and on the host's clock so is wall time.
-        if record.details.get("clock", "host") == "host":
+        if record.details.get("clock", "host") in HOST_CLOCKS:
             times = times[:1]
         return times + [name for name in names if family(name) == "memory"]
     return sorted(names, key=lambda name: (name != "decode_tok_s", family(name) != "throughput"))
+
+
+def weight(record: Record) -> tuple[bool, ...]:
+    """Of several Records of one case, the heaviest speaks for it."""
+    return (record.fails_run, record.status.failed, bool(measured(record)), record.status.judged)
+
+
+def one_process(repeats: Sequence[Record]) -> Record:
+    """Stands for all that one run holds of one case: a failure if there is one, else the medians of its timings.
+
+    Logs can repeat a case. Repeats within a run are not separate evidence, so they become its samples.
+    """
+    *earlier, last = repeats
+    if last.status.judged and all(record.kind == "check" and record.status is Status.PASS for record in earlier):
+        return last
+    timed = [record for record in repeats if measured(record)]
+    if len(timed) < 2 or any(record.status.failed for record in repeats):
+        return max(repeats, key=weight)
+    values = {name: [float(r.metrics[name]) for r in timed if name in r.metrics] for name in measured(timed[0])}
+    medians = {name: statistics.median(found) for name, found in values.items()}
+    return msgspec.structs.replace(timed[0], metrics=timed[0].metrics | medians, samples=values)
 
 
 def signed(percent: float) -> str:

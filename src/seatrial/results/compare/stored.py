@@ -10,7 +10,7 @@ import msgspec
 
 from seatrial.core.record import Record
 from seatrial.results.compare import intervals, verdicts
-from seatrial.results.compare.measures import family, is_right, measured
+from seatrial.results.compare.measures import family, is_right, measured, one_process, weight
 from seatrial.results.compare.verdicts import Rules
 from seatrial.results.folder import Run
 
@@ -32,7 +32,7 @@ class _Result:
     wander: dict[str, float] = field(default_factory=dict)
 
     def add(self, record: Record) -> None:
-        if _weight(record) > _weight(self.record):
+        if weight(record) > weight(self.record):
             self.record = record
         if verdicts.unlike(self.record, record):
             return
@@ -41,23 +41,20 @@ class _Result:
             self.wander[metric] = max(self.wander.get(metric, 0), intervals.wander(record.samples.get(metric, ())))
 
 
-def _weight(record: Record) -> tuple[bool, ...]:
-    return (record.fails_run, record.status.failed, bool(measured(record)), record.status.judged)
-
-
 def _read(runs: Sequence[Run]) -> dict[_Key, dict[str | None, _Result]]:
     side: dict[_Key, dict[str | None, _Result]] = defaultdict(dict)
     for run in runs:
+        cases: dict[tuple[_Key, str | None], list[Record]] = defaultdict(list)
         for record in run.records():
             if record.kind == "compare" or (record.kind == "finding" and not record.status.failed):
                 continue
             # A case's check and its timing are one story.
             kind = "check" if record.kind == "bench" else record.kind
             name = record.case or (record.cause if kind == "finding" else None)
-            devices = side[record.backend, kind, record.target, record.model, name]
-            if record.device not in devices:
-                devices[record.device] = _Result(record)
-            devices[record.device].add(record)
+            cases[(record.backend, kind, record.target, record.model, name), record.device].append(record)
+        for (key, device), repeats in cases.items():
+            record = one_process(repeats)
+            side[key].setdefault(device, _Result(record)).add(record)
             record.samples = {}
     return side
 

@@ -8,7 +8,7 @@ import msgspec
 
 from seatrial.core.record import Record, Status
 from seatrial.core.units import plural
-from seatrial.results.compare.measures import Change, family, is_right
+from seatrial.results.compare.measures import HOST_CLOCKS, Change, family, is_right
 
 VANISHED = "vanished"
 NOT_COMPARABLE = "not_comparable"
@@ -16,6 +16,7 @@ _CAUSES = {"time": "slower", "throughput": "slower", "memory": "more_memory"}
 _MEMORY_RESOLUTION_BYTES = 256 << 10
 # What makes two timings different things, by the key in `details`.
 _CONDITIONS = ("clock", "cache")
+_EVIDENCE = ("fault", "where", "error_map", "shrunk_case", "signal", "stack", "output", "advice")
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ def on_device_clock(metric: str, record: Record) -> bool:
     """Whether the metric comes from an accelerator's own clock, which the host's load does not disturb."""
     details = record.details
     accelerated = details.get("device_kind") not in ("cpu", "software")
-    return metric == "device_us" and accelerated and details.get("clock", "host") != "host"
+    return metric == "device_us" and accelerated and details.get("clock", "host") not in HOST_CLOCKS
 
 
 def unlike(before: Record, after: Record) -> str | None:
@@ -59,9 +60,7 @@ def _record(before: Record | None, after: Record | None, status: Status, cause: 
         if side:
             details[name] = {"backend": side.backend, "device": side.device, "status": side.status.value}
     if after and after.status.failed:
-        details |= {
-            key: after.details[key] for key in ("fault", "where", "error_map", "output") if key in after.details
-        }
+        details |= {key: after.details[key] for key in _EVIDENCE if key in after.details}
     return Record(
         kind="compare",
         backend=subject.backend,

@@ -50,7 +50,7 @@ class Attempt:
 
     def new_records(self) -> Iterator[Record]:
         for record in self._read():
-            if record.kind == "device" and not self._records and not self.job.order.command:
+            if not self._records and not self.job.order.command:
                 self._check_device(record)
             self._records += 1
             self._failures += record.status.failed

@@ -20,24 +20,35 @@ from seatrial.runner.plans.dispatch import Dispatcher
 from seatrial.runner.plans.ledger import Line
 from seatrial.runner.plans.machines import Pool, ThisMachine
 from seatrial.runner.plans.matrix import Job, load_jobs, select
-from seatrial.runner.plans.shard import Shard
 from seatrial.runner.recording import Recording
 
 
-@dataclass(frozen=True)
-class Selection:
+@dataclass(frozen=True, kw_only=True)
+class PlanRun:
     plan: Path
-    only: Sequence[str] = ()
-    shard: Shard | None = None
+    only: Sequence[str]
+    shard: tuple[int, int]
+    overrides: dict[str, object]
+    scheduler: Scheduler | None
+    dry_run: bool
+    budget_s: float | None
+    out: Path | None
+    resume: bool
+    json: bool
 
-    def jobs(self, overrides: dict[str, object]) -> list[Job]:
-        jobs = select(load_jobs(self.plan, overrides), self.only)
-        if not jobs:
-            raise UsageError(f"every job of {self.plan} is excluded or on demand. Pick one with --only.")
-        return list(self.shard.of(jobs)) if self.shard else jobs
+
+def run_plan(asked: PlanRun) -> Exit:
+    jobs = select(load_jobs(asked.plan, asked.overrides), asked.only)
+    if not jobs:
+        raise UsageError(f"every job of {asked.plan} is excluded or on demand. Pick one with --only.")
+    jobs = jobs[asked.shard[0] - 1 :: asked.shard[1]]
+    if asked.dry_run:
+        _list(jobs, asked.json, local=asked.scheduler is None)
+        return Exit.OK
+    return _run(jobs, asked)
 
 
-def list_jobs(jobs: Sequence[Job], json: bool, local: bool) -> None:
+def _list(jobs: Sequence[Job], json: bool, local: bool) -> None:
     here = machine_facts()
     for job in jobs:
         command = ["seatrial", *job.order.arguments()]
@@ -52,29 +63,22 @@ def list_jobs(jobs: Sequence[Job], json: bool, local: bool) -> None:
     print(f"{plural(len(jobs), 'job')}. Nothing was run.", file=sys.stderr if json else sys.stdout)
 
 
-def run_jobs(
-    jobs: Sequence[Job],
-    selection: Selection,
-    scheduler: Scheduler | None,
-    *,
-    out: Path | None,
-    resume: bool,
-    json: bool,
-    budget_s: float | None,
-) -> Exit:
-    view, ended = FailuresView(json), count(1)
+def _run(jobs: Sequence[Job], asked: PlanRun) -> Exit:
+    view, ended, scheduler = FailuresView(asked.json), count(1), asked.scheduler
 
     def show(line: Line) -> None:
         counts = ", ".join(f"{number:,} {status}" for status, number in line.statuses.items())
         place = f" on {line.machine}" if scheduler and line.machine else ""
         view.say(f"[{next(ended)}/{dispatcher.to_do}] {line.job}{place}: {line.why or counts or 'done'}")
 
-    request = {"command": "run", "plan": selection.plan.name, "shard": selection.shard and str(selection.shard)}
+    request = {"command": "run", "plan": asked.plan.name, "shard": list(asked.shard)}
     commands = {job.id: shlex.join(job.order.arguments()) for job in jobs}
     with ExitStack() as stack:
         pool: Pool = stack.enter_context(connect(scheduler, view.say)) if scheduler else ThisMachine()
-        with Recording(request | {"jobs": commands}, view, out=out, resume=resume, json=json) as recording:
+        with Recording(
+            request | {"jobs": commands}, view, out=asked.out, resume=asked.resume, json=asked.json
+        ) as recording:
             dispatcher = Dispatcher(jobs, pool, recording, show)
             view.say(f"{plural(dispatcher.to_do, 'job')} to run, on {plural(len(pool.machines()), 'machine')}.")
-            dispatcher.run(budget_s)
+            dispatcher.run(asked.budget_s)
     return recording.exit_status

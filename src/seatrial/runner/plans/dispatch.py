@@ -197,12 +197,14 @@ def _need(job: Job, machine: Machine) -> tuple[object, ...]:
 
 
 def _label(record: Record, job: Job) -> None:
-    """A log seldom says what it was of, and two phones of one model read alike. The plan knows."""
-    for key in ("backend", "model", "device"):
-        if key in job.facts:
-            if getattr(record, key) not in (None, job.facts[key]):
-                record.details[f"reported_{key}"] = getattr(record, key)
-            setattr(record, key, job.facts[key])
-    if quant := job.facts.get("quant"):
-        record.details["quant"] = quant
-        record.model = " ".join(filter(None, (record.model, quant)))
+    """Adds what the log left unsaid. Where the log differs from the plan, as after a fallback, it is the witness."""
+    facts = job.facts
+    if "backend" in facts and record.backend in (None, facts["backend"].partition(":")[0]):
+        record.backend = facts["backend"]
+    record.model = record.model or " ".join(facts[key] for key in ("model", "quant") if key in facts) or None
+    if "quant" in facts:
+        record.details["quant"] = facts["quant"]
+    # Two phones of one model read alike, whatever their systems.
+    if job.device.os and record.device:
+        record.details["reported_device"] = record.device
+    record.device = facts["device"] if job.device.os else record.device or facts.get("device")

@@ -11,16 +11,19 @@ from pathlib import Path
 from typing import Any
 
 from seatrial.core.errors import UsageError
+from seatrial.core.spec import BackendSpec
 from seatrial.runner.plans import rules
 from seatrial.runner.plans.child import Order
 from seatrial.runner.plans.rules import Facts
 from seatrial.runner.plans.schema import Device, Entry, Rule, convert, listed, read_plan, unknown
 from seatrial.runner.plans.trials import TRIALS
+from seatrial.runner.plans.values import check_values
 
 JOB_LIMIT = 10_000
 AXES = ("trial", "model", "quant", "emulate", "backend", "device")
 RULE_KEYS = ("name", *AXES, *rules.SYSTEM_KEYS)
 _ANY_TRIAL = ("name", "trial", "device", "include", "exclude", "on_demand", "deadline", "retries", "python", "env")
+_SYSTEMS = ("Linux", "macOS", "Windows", "FreeBSD", "iOS", "iPadOS", "Android")
 _PLACEHOLDER = re.compile(r"\{\{(\w+)\}\}|(?<!\$)\{([A-Za-z_]\w*)\}")
 _WATCH_GRACE_S = 30
 """`watch` keeps the deadline itself, as it knows which test was running. The plan's own comes this much later."""
@@ -90,8 +93,9 @@ def _validate(rule: Rule, jobs: Sequence[Job], place: str) -> None:
     if not rule:
         raise UsageError(f"{place}: a rule needs at least one of the keys {', '.join(RULE_KEYS)}.")
     rules.validate(rule, RULE_KEYS, place)
-    for key in rule.keys() - set(rules.SYSTEM_KEYS):
+    for key in rule.keys() - {"os_version"}:
         values = list(dict.fromkeys(job.facts[key] for job in jobs if key in job.facts))
+        values += [name for name in _SYSTEMS if name not in values] if key == "os" else []
         for pattern in listed(rule[key]):
             if not rules.matches({key: pattern}, {key: values}):
                 raise unknown(key, str(pattern), values, place)
@@ -113,6 +117,9 @@ def _expand(entry: Entry, own_keys: set[str], devices: dict[str, Device], home: 
     taken = {*_ANY_TRIAL, *(key for trial in trials.values() for key in (*trial.flags, *trial.extras))}
     if strays := sorted(own_keys - taken):
         raise UsageError(f"{place}: {strays[0]!r} does not apply to {' or '.join(trials)}.")
+    # To an outside command, a backend or a model is only a label.
+    if any("command" not in trial.needs for trial in trials.values()):
+        check_values(entry, home, place)
     for name, trial in trials.items():
         if missing := [key for key in trial.needs if getattr(entry, key) is None]:
             raise UsageError(f"{place}: {name} needs the key {missing[0]!r}.")
@@ -157,7 +164,7 @@ def _order(entry: Entry, facts: dict[str, str], device: Device, home: Path, plac
             raise UsageError(f"{place}: 'command' is empty.")
         order.command = [_PLACEHOLDER.sub(fill, word) for word in command]
         order.deadline_s += _WATCH_GRACE_S
-    elif (backend := facts["backend"]).endswith(".py"):
+    elif (backend := BackendSpec.parse(facts["backend"]).name).endswith(".py"):
         try:
             order.files[backend] = hashlib.sha256((home / backend).read_bytes()).hexdigest()
         except OSError as error:

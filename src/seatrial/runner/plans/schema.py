@@ -53,7 +53,8 @@ class Entry(msgspec.Struct, kw_only=True):
 
     command: Several | None = None
     stall: Seconds | None = None
-    test_deadline: Seconds | None = None
+    test_timeout: Seconds | None = None
+    causes: Several | None = None
     retry_on: Several | None = None
 
     deadline: Seconds = 3600
@@ -76,8 +77,9 @@ def listed(value: Any) -> list[Any]:
 
 
 def unknown(what: str, given: str, choices: list[str], place: str) -> UsageError:
-    nearest = get_close_matches(given.lower(), choices, n=1, cutoff=0.3)
-    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    spelled = {choice.lower(): choice for choice in choices}
+    nearest = get_close_matches(given.lower(), spelled, n=1, cutoff=0.3)
+    hint = f" Did you mean {spelled[nearest[0]]!r}?" if nearest else ""
     return UsageError(f"{place}: unknown {what} {given!r}.{hint} Choose from: {', '.join(choices[:40]) or 'none'}.")
 
 

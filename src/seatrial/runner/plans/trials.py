@@ -25,7 +25,7 @@ _KERNEL_FLAGS = {
     "timeout": "--timeout",
     "known_failures": "--known-failures",
 }
-_WATCH_FLAGS = {"stall": "--stall", "test_deadline": "--test-deadline", "deadline": "--deadline"}
+_WATCH_FLAGS = {"stall": "--stall", "test_timeout": "--test-timeout", "causes": "--causes", "deadline": "--deadline"}
 
 TRIALS = {
     "devices": Trial({"backend": "--backend"}, needs=("backend",)),

@@ -1,0 +1,1 @@
+"""`compare` on two backends: their workers take turns on each case, in one fresh pair of processes after another."""

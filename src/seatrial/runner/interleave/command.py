@@ -1,0 +1,90 @@
+"""`seatrial compare --backend BASELINE --backend CANDIDATE`."""
+
+import math
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import asdict
+from pathlib import Path
+
+from seatrial.core.errors import UsageError
+from seatrial.core.record import Record, Status
+from seatrial.core.spec import BackendSpec
+from seatrial.report.changes import ChangesView
+from seatrial.results.compare.verdicts import Rules
+from seatrial.results.tally import Exit
+from seatrial.runner.interleave.duel import Duel
+from seatrial.runner.interleave.rounds import Rounds, start_both
+from seatrial.runner.protocol import Settings
+from seatrial.runner.recording import Recording
+from seatrial.runner.selection import Selection
+from seatrial.runner.supervisor import Supervisor
+
+
+def compare_backends(
+    backends: Sequence[str],
+    selection: Selection,
+    settings: Settings,
+    rules: Rules,
+    *,
+    most_pairs: int,
+    budget_s: float | None,
+    out: Path | None,
+    resume: bool,
+    json: bool,
+) -> Exit:
+    until = time.monotonic() + (budget_s or math.inf)
+    specs = [BackendSpec.parse(text) for text in backends]
+    for spec in specs:
+        spec.require_known()
+    named, implied = selection.named(), dict.fromkeys(selection.from_suite("bench"))
+    implied |= dict.fromkeys(selection.from_model(), selection.model)
+    if not (named or implied):
+        raise UsageError("these flags choose no case.")
+    request = {"command": "compare", "backends": backends, "seed": settings.seed, "cold": settings.cold}
+    request |= asdict(selection) | asdict(rules)
+    recording = Recording(request, ChangesView(json), out=out, resume=resume, json=json)
+    with recording, ExitStack() as stack:
+        supervisors = [stack.enter_context(Supervisor(spec, settings, recording.run.path, until)) for spec in specs]
+        failures = start_both(supervisors)
+        decided = _replay(recording)
+        for failure, role in zip(failures, ("baseline", "candidate"), strict=True):
+            if failure:
+                failure.message = f"Nothing was compared, because of the {role}. {failure.message}"
+                recording.add(failure)
+        if not any(failures):
+            # A suite's ops that neither kernel file has would only be noise.
+            offered = [supervisor.ready.ops if supervisor.ready else None for supervisor in supervisors]
+            cases = {
+                case: model
+                for case, model in implied.items()
+                if selection.ops or any(ops is None or case.partition(":")[0] in ops for ops in offered)
+            }
+            duels = [Duel(case, model) for case, model in (cases | dict.fromkeys(named)).items()]
+            rounds = Rounds(supervisors, rules, most_pairs, len(duels))
+            for record in rounds.run([duel for duel in duels if duel.case not in decided], _progress):
+                recording.add(record)
+    return recording.exit_status
+
+
+def _replay(recording: Recording) -> set[str | None]:
+    """Keeps what a resumed run had decided, and gives those cases."""
+
+    def stands(record: Record) -> bool:
+        return record.case is not None and record.status is not Status.UNKNOWN
+
+    decided = set()
+    if recording.run.resumed:
+        recording.run.keep(stands)
+        for record in recording.run.records():
+            recording.replay(record)
+            decided.add(record.case)
+    return decided
+
+
+def _progress(line: str) -> None:
+    if sys.stderr.isatty():
+        print(f"\r\x1b[K{line}", end="", file=sys.stderr, flush=True)
+    elif line:
+        print(line, file=sys.stderr, flush=True)

@@ -1,0 +1,137 @@
+"""The worker's side: it holds one case ready, times short bursts of it when its turn comes, and checks it again."""
+
+import hashlib
+import os
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from statistics import median
+
+from seatrial.core.case import Case
+from seatrial.core.record import Record, Status
+from seatrial.trials.bench import check_again
+from seatrial.trials.check import checked, investigated
+from seatrial.trials.examine import Examined, Outputs, call_once, compare, reference
+from seatrial.trials.failures import failure_record
+from seatrial.trials.judge import Verdict
+from seatrial.trials.measure import wall_times
+from seatrial.trials.rig import Prepared, Rig, prepared
+
+_BURST_S = 0.003
+_WARM_UP_S = 0.01
+_MOST_CALLS = 50
+_HELD = "interleave"
+
+
+@dataclass
+class _Held:
+    trial: Prepared
+    cleanup: ExitStack
+    digest: str
+    examined: Examined | None
+    """None where the result was bit for bit one that an earlier process had been checked on."""
+    calls: int = 1
+
+
+def _digest(outputs: Outputs) -> str:
+    digest = hashlib.sha256()
+    for output in outputs:
+        digest.update(f"{output.dtype}{output.shape}".encode())
+        digest.update(output.tobytes())
+    return digest.hexdigest()
+
+
+def _drop(rig: Rig) -> None:
+    if held := rig.memo.pop(_HELD, None):
+        with suppress(Exception):
+            held.cleanup.close()
+
+
+def hold(rig: Rig, case: Case, known_right: str | None) -> Iterator[Record]:
+    """Prepares, checks and warms the case. `known_right` is the digest of a result that has passed its check."""
+    _drop(rig)
+    try:
+        with ExitStack() as cleanup:
+            trial, examined = cleanup.enter_context(prepared(rig, case)), None
+            digest = _digest(call_once(rig, trial, first=True)[0]) if known_right else None
+            if known_right and digest == known_right:
+                record = rig.record("check", case, Status.PASS, "It gave the result that was checked before.")
+            else:
+                record, examined = checked(rig, trial)
+                digest = _digest(examined.outputs)
+            if record.status is Status.PASS:
+                held = _Held(trial, cleanup, str(digest), examined)
+                _warm_up(rig, held)
+                record.details |= {"digest": digest, "pid": os.getpid()}
+                held.cleanup = cleanup.pop_all()
+                rig.memo[_HELD] = held
+    except BaseException as error:
+        record = failure_record(rig, "check", case, error)
+    yield investigated(rig, case, record)
+
+
+def _warm_up(rig: Rig, held: _Held) -> None:
+    # Starting a clock can take seconds, as loading CUPTI does.
+    rig.enter("measure", "compile")
+    held.trial.call.time(1, rig.cold)
+    start = time.perf_counter()
+    while time.perf_counter() - start < _WARM_UP_S:
+        each_us = median(_time(rig, held))
+        held.calls = max(min(int(_BURST_S * 1e6 / max(each_us, 1e-3)), 4 * held.calls, _MOST_CALLS), 1)
+
+
+def _time(rig: Rig, held: _Held, extra: int = 0) -> list[float]:
+    rig.enter("measure", "call" if held.calls + extra == 1 else "calls")
+    return [float(sample) for sample in held.trial.call.time(held.calls + extra, rig.cold)]
+
+
+def burst(rig: Rig, case: Case) -> Iterator[Record]:
+    try:
+        held: _Held = rig.memo[_HELD]
+        call = held.trial.call
+        # The other side has just had the caches, so a short call's first sample is dropped.
+        spare = int(held.calls > 1)
+        metrics = {"device_us": median(_time(rig, held, spare)[spare:])}
+        if call.clock != "host":
+            metrics["wall_us"] = median(wall_times(rig, call, metrics["device_us"], _BURST_S))
+        record = rig.record("bench", case, Status.PASS, "", metrics=metrics)
+        if metrics["device_us"] <= 0:
+            message = f"Not timed: the {call.clock} clock saw no work on the device."
+            record = rig.record("bench", case, Status.UNKNOWN, message, cause="nothing_ran")
+    except BaseException as error:
+        record = failure_record(rig, "bench", case, error)
+    yield record
+
+
+def release(rig: Rig, case: Case) -> Iterator[Record]:
+    """Judges the last timed call, and frees the case."""
+    try:
+        held: _Held = rig.memo.pop(_HELD)
+        with held.cleanup:
+            trial, late = held.trial, _late_verdict(rig, held)
+            if late.fault:
+                details = late.details | {"fault": late.fault}
+                record = rig.record("bench", case, Status.WRONG, late.message, cause="wrong_result", details=details)
+            else:
+                rig.enter("measure", "calls")
+                metrics = {"flops": trial.op.flops(case), "peak_bytes": trial.call.peak_bytes() or 0}
+                details = {"clock": trial.call.clock, "cache": "cold" if rig.cold else "warm"}
+                record = rig.record("bench", case, Status.PASS, "", metrics=metrics, details=details)
+    except BaseException as error:
+        record = failure_record(rig, "bench", case, error)
+    yield record
+
+
+def _late_verdict(rig: Rig, held: _Held) -> Verdict:
+    trial = held.trial
+    if held.examined:
+        return check_again(rig, trial, held.examined)
+    rig.enter("read", "transfer", trial.size_bytes)
+    outputs = tuple(trial.call.read())
+    rig.enter("reference", "own")
+    if _digest(outputs) == held.digest:
+        return Verdict()
+    verdict = compare(trial, outputs, reference(trial, trial.call.arithmetic))
+    verdict.message = f"It was right at first and wrong after timing: {verdict.message}"
+    return verdict

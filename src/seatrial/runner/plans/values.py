@@ -1,0 +1,54 @@
+"""Refuses a mistyped backend, op, case or the like when the plan is read, not an hour into its run."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from seatrial.core.errors import UsageError, unknown_name
+from seatrial.core.profile import load_profile
+from seatrial.core.spec import BackendSpec, registered_backends
+from seatrial.models.config import load_shape
+from seatrial.ops import get_op, sweep
+from seatrial.ops.suites import suite_cases
+from seatrial.quant import GROUP_SIZES
+from seatrial.runner.plans.schema import Entry, listed
+from seatrial.runner.selection import Selection
+
+
+def _backend(text: str) -> None:
+    spec = BackendSpec.parse(text)
+    if not spec.is_file and spec.name not in (names := registered_backends()):
+        raise unknown_name("backend", spec.name, names)
+
+
+def _quant(name: str) -> None:
+    if name.lower() not in GROUP_SIZES:
+        raise unknown_name("weight format", name, GROUP_SIZES)
+
+
+def check_values(entry: Entry, home: Path, place: str) -> None:
+    """A file or a hub's model may be on the job's machine alone, so those are left to the job."""
+
+    def built_in(load: Callable[[str], object]) -> Callable[[str], object]:
+        return lambda name: (
+            "/" in name or name.endswith((".gguf", ".pte", ".toml")) or (home / name).exists() or load(name)
+        )
+
+    checks: dict[str, Callable[[str], object]] = {
+        "ops": get_op,
+        "dtypes": lambda dtype: Selection(dtypes=(dtype,)),
+        "cases": lambda text: list(sweep(text, ())),
+        "suite": lambda name: next(iter(suite_cases(name))),
+        "quant": _quant,
+        "model": built_in(load_shape),
+        "emulate": built_in(load_profile),
+    }
+    if entry.python is None:
+        checks["backend"] = _backend
+    if entry.quant and not entry.model:
+        checks["quant"] = lambda name: (_quant(name), Selection(quant=name))
+    for key, check in checks.items():
+        for value in listed(getattr(entry, key)):
+            try:
+                check(value)
+            except UsageError as error:
+                raise UsageError(f"{place}, key {key!r}: {error}") from error

@@ -1,0 +1,122 @@
+"""Plans, run for real on this machine."""
+
+import json
+import sys
+from collections import Counter
+
+import pytest
+from stored_runs import CASE, printed, seatrial
+
+from seatrial.results.folder import Run
+from seatrial.results.merge import file_in
+
+KERNEL = """
+import os, pathlib, signal, seatrial
+
+@seatrial.kernel("linear", framework="numpy", dtypes=["f32"])
+def linear(x, w):
+    with open("calls", "a") as calls:
+        calls.write(f"{os.getppid()}\\n")
+    {body}
+    return x @ w.T
+"""
+PASSED = "Test Case '-[Bench test_one]' passed (0.1 seconds)."
+
+
+@pytest.fixture
+def run_plan(tmp_path):
+    def run(text, *flags, body="pass"):
+        (tmp_path / "plans").mkdir(exist_ok=True)
+        (tmp_path / "plans/plan.toml").write_text(text)
+        (tmp_path / "plans/mine.py").write_text(KERNEL.replace("{body}", body))
+        return seatrial("run", "plans/plan.toml", "--json", "--out", "out", *flags, cwd=tmp_path)
+
+    return run
+
+
+def ledger(tmp_path):
+    return [json.loads(line) for line in (tmp_path / "out/jobs.jsonl").read_text().splitlines()]
+
+
+def check_job(backend="mine.py", cases=CASE):
+    return f'[[jobs]]\ntrial = "check"\nbackend = "{backend}"\ncases = "{cases}"\n'
+
+
+def command_job(script):
+    return f"[[jobs]]\ncommand = {json.dumps([sys.executable, '-c', script])}\n"
+
+
+def test_every_job_ends_once_and_a_wrong_result_is_not_retried(run_plan, tmp_path):
+    nowhere = '[devices.mac]\nmachine = { os = "Plan 9" }\n' + check_job("numpy") + 'device = "mac"\n'
+    done = run_plan(nowhere + check_job("numpy") + check_job() + "retries = 3", body="x = x + 1")
+    assert done.returncode == 1
+    assert [(line["outcome"], line["attempts"]) for line in ledger(tmp_path)] == [
+        ("no_machine", 0),
+        ("done", 1),
+        ("done", 1),
+    ]
+    skipped, right, wrong = (record for record in printed(done) if record.kind != "device")
+    assert (skipped.status, right.status, wrong.status, wrong.backend) == ("skipped", "pass", "wrong", "mine.py")
+    assert "Plan 9" in skipped.message
+    assert file_in(Run(tmp_path / "out"), wrong.details["repro"])
+
+
+def test_a_dry_run_lists_and_runs_nothing(run_plan, tmp_path):
+    done = run_plan(check_job() + check_job("numpy"), "--dry-run", "--shard", "2/2")
+    assert [json.loads(line)["backend"] for line in done.stdout.splitlines()] == ["numpy"]
+    assert (done.returncode, (tmp_path / "out").exists()) == (0, False)
+
+
+def test_a_job_that_is_killed_from_outside_is_retried_and_each_case_has_one_result(run_plan, tmp_path):
+    kill = (
+        'if len(x) == 2 and not os.path.exists("killed"): open("killed", "w"); os.kill(os.getppid(), 9); signal.pause()'
+    )
+    done = run_plan(check_job(cases="linear:m=1/2/3,n=8,k=8,dtype=f32"), body=kill)
+    assert (done.returncode, ledger(tmp_path)[0]["attempts"]) == (0, 2)
+    kinds = Counter((record.kind, record.status.value) for record in printed(done) if record.kind != "device")
+    assert kinds == {("check", "pass"): 3, ("finding", "warning"): 1}
+
+
+def test_a_deadline_is_a_hang(run_plan, tmp_path):
+    done = run_plan(check_job() + "deadline = 2", body="signal.pause()")
+    assert (done.returncode, printed(done)[-1].status, ledger(tmp_path)[0]["attempts"]) == (1, "hang", 1)
+
+
+def test_the_budget_leaves_work_for_resume(run_plan, tmp_path):
+    plan = check_job("numpy")
+    assert run_plan(plan, "--budget", "0.01").returncode == 3
+    assert run_plan(plan, "--resume").returncode == 0
+    assert run_plan(plan, "--resume").returncode == 0
+    assert [record.status for record in Run(tmp_path / "out").records() if record.kind != "device"] == ["pass"]
+
+
+def test_a_device_that_is_not_the_one_asked_for_is_skipped(run_plan):
+    done = run_plan('[devices.big]\nreports = "*H100*"\n' + check_job("numpy") + 'device = "big"')
+    (record,) = printed(done)
+    assert (done.returncode, record.cause) == (3, "no_machine") and "not *H100*" in record.message
+
+
+def test_an_outside_command_is_retried_only_for_the_faults_that_the_plan_names(run_plan, tmp_path):
+    flaky = f"import os\nif not os.path.exists('up'): open('up', 'w'); exit('device is busy')\nprint({PASSED!r})"
+    phone = '[defaults]\nretry_on = "device is busy"\ndevice = "phone"\n[devices.phone]\nos = "iOS"\n'
+    done = run_plan(
+        phone + command_job(flaky) + command_job("exit('a real bug')") + '[[jobs]]\ncommand = "no-such-tool"'
+    )
+    ends = [(line["outcome"], line["attempts"]) for line in ledger(tmp_path)]
+    assert (done.returncode, ends) == (1, [("done", 2), ("done", 1), ("no_machine", 0)])
+    records = printed(done)
+    assert [record.details["job"][:4] for record in records if record.status.failed] == ["job2"]
+    assert [(record.status, record.device) for record in records if record.kind == "check"] == [("pass", "phone")]
+
+
+def test_shards_without_a_plan_split_the_cases(tmp_path):
+    flags = ["--backend", "numpy", "--op", "silu", "--dtype", "f32", "--json"]
+    whole, *parts = (
+        sorted(
+            (record.kind, record.case)
+            for record in printed(seatrial("run", *flags, *shard, cwd=tmp_path))
+            if record.case
+        )
+        for shard in ([], ["--shard", "1/2"], ["--shard", "2/2"])
+    )
+    assert all(parts) and sorted(parts[0] + parts[1]) == whole
