@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from seatrial.ops.bounds import SPREAD, U32, Precision, root_sum_squares, transp
 from seatrial.ops.sampling import take64
 from seatrial.ops.softmax import exponentials
 
-_SCORES_AT_ONCE = 1 << 20
+_SCORES_AT_ONCE = 1 << 19
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class Attention:
 
     def blocks(self) -> Iterator[Block]:
         keys = self.k.shape[3]
-        step = max(_SCORES_AT_ONCE // (keys * int(np.prod(self.q.shape[:3]))), 1)
+        step = max(_SCORES_AT_ONCE // (keys * int(np.prod(self.q.shape[:3]))), 16)
         for start in range(0, self._rows.size, step):
             rows = slice(start, start + step)
             q = self.q[:, :, :, rows]
@@ -75,8 +76,8 @@ class Attention:
     def product(self, a: np.ndarray, b: np.ndarray, a_error: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """`a @ b`, where `a` has errors that are independent and is then rounded for the matrix units."""
         precision = self.precision
-        narrow = {precision.dtype, precision.operands, precision.intermediate}
-        rounding = np.maximum.reduce([precision.rounding(a, name) for name in narrow])
+        narrow = {precision.dtype, precision.operands, precision.intermediate} - {"f32"} or {"f32"}
+        rounding = reduce(np.maximum, (precision.rounding(a, name) for name in narrow))
         y, norm = a @ b, root_sum_squares(a, b)
         # Errors in the scores are bounds of several deviations already, and need no further spread.
         error = root_sum_squares(SPREAD * rounding + a_error, b) + precision.dot(y, norm, a.shape[-1])

@@ -15,7 +15,7 @@ from seatrial.ops import fills
 from seatrial.quant.tensor import Quantized
 
 LAYOUTS = ("contiguous", "padded", "offset", "transposed", "stepped", "permuted")
-_FRESH_ELEMENTS = 1 << 21
+_FRESH_ELEMENTS = 1 << 20
 
 
 def period_rows(shape: tuple[int, ...]) -> int:

@@ -12,9 +12,11 @@ from seatrial.ops import attention, fills, masks
 from seatrial.ops.base import Expected, Key, Op, Picks, Result, Values, shapes, size
 from seatrial.ops.bounds import Precision
 from seatrial.ops.operands import LAYOUTS, Tensor
-from seatrial.ops.sampling import ELEMENTS, sample
+from seatrial.ops.sampling import sample
 
 _SIZES = "b h hkv q kv d"
+# About as many scores as a case's reference computes. A larger case is checked on some heads and rows.
+_SCORES = 1 << 20
 # Past this many scores for one KV head, dk and dv are out of the reference's reach.
 _BACKWARD_SCORES = 1 << 26
 
@@ -87,11 +89,21 @@ class Sdpa(Op):
     def sampled(self, case: Case, whole_rows: bool) -> Picks:
         b, h, hkv, q, kv, d = (case[key] for key in _SIZES.split())
 
-        def fits(batches: int, heads: int, rows: int = q) -> bool:
-            return batches * heads * max(h // hkv * rows * max(kv, d), kv * d) <= ELEMENTS
+        def cost(batches: int, heads: int, rows: int) -> int:
+            return batches * heads * max(h // hkv * rows * max(kv, d), kv * d)
 
-        strides = (h * max(q, kv) * d, max(q, kv) * d, kv)
-        return (*sample((b, hkv), fits, strides[:2]), None) if whole_rows else sample((b, hkv, q), fits, strides)
+        if cost(b, hkv, q) <= _SCORES * 5 // 4:
+            return None, None, None
+        # Heads come first, with enough rows of each to reach several tiles. Gradients cost four times as much.
+        rows, budget = (q, _SCORES // 2) if whole_rows else (min(q, 64), 2 * _SCORES)
+        stride = max(q, kv) * d
+        batches, heads = sample((b, hkv), lambda n, m: cost(n, m, rows) <= budget, (h * stride, stride))
+        counts = [length if pick is None else pick.size for length, pick in ((b, batches), (hkv, heads))]
+        if counts == [2, 2] and cost(2, 2, rows) > 4 * budget:
+            heads, counts = np.array([hkv - 1]), [2, 1]
+        if whole_rows:
+            return batches, heads, None
+        return batches, heads, *sample((q,), lambda n: n <= 64 or cost(counts[0], counts[1], n) <= budget, (kv,))
 
     def reference(self, case: Case, inputs: tuple[Any, ...], precision: Precision) -> tuple[Expected | None, ...]:
         picked = attention.Attention(inputs, self.sampled(case, whole_rows=False), precision)

@@ -63,13 +63,13 @@ def investigated(rig: Rig, case: Case, record: Record) -> Record:
         rig.draft(record)
         allowed = min(SHRINK_SECONDS, SHRINK_SECONDS_IN_ALL - rig.memo.get("shrinking", 0.0))
         start = time.monotonic()
-        small = shrink(rig, case, record, allowed)
+        small, worst = shrink(rig, case, record, allowed)
         rig.memo["shrinking"] = rig.memo.get("shrinking", 0.0) + time.monotonic() - start
         if small != case:
             record.details["shrunk_case"] = small.id
             rig.draft(record)
         rig.enter("repro", "own")
-        rig.memo[kind] = write_repro(rig, small, record)
+        rig.memo[kind] = write_repro(rig, small, worst, record)
     if rig.memo.get(kind):
         record.details["repro"] = rig.memo[kind]
     return record

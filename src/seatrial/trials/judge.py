@@ -107,7 +107,7 @@ def _describe(result: Result, got: np.ndarray, expected: Expected, ratio: np.nda
     count = int(wrong.sum())
     message = f"{count:,} of {plural(wrong.size, 'element')} {'is' if count == 1 else 'are'} wrong, {where}: {example}."
     picture = locate.error_map(result, ratio, ~np.isfinite(got))
-    return Verdict(fault, message, details={"where": where, "error_map": picture})
+    return Verdict(fault, message, details={"where": where, "worst_element": index, "error_map": picture})
 
 
 def _all_ordinary(expected: Expected, result: Result) -> bool:

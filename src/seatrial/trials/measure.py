@@ -1,5 +1,6 @@
 """Takes timings: warms up until they are steady, then samples until the median is settled."""
 
+import math
 import time
 from dataclasses import dataclass, field
 from statistics import median, mode
@@ -31,12 +32,16 @@ class _Batches:
     def __init__(self, rig: Rig, call: Call, cold: bool) -> None:
         self._rig, self._call, self._cold = rig, call, cold
         self._calls = 1
+        self._quickest = math.inf
 
     def __call__(self) -> list[float]:
         self._rig.enter("measure", "call" if self._calls == 1 else "calls")
         start = time.perf_counter()
         samples = [float(sample) for sample in self._call.time(self._calls, self._cold)]
-        if time.perf_counter() - start < 4 * _BATCH_SECONDS:
+        # A clock may have a cost of its own for each batch, and emptying caches has one for each call.
+        elapsed = time.perf_counter() - start
+        self._quickest = min(self._quickest, elapsed)
+        if elapsed < self._quickest + 2 * _BATCH_SECONDS:
             fitting = int(_BATCH_SECONDS * 1e6 / max(median(samples), 1e-3))
             self._calls = max(min(fitting, 4 * self._calls, _MOST_CALLS_A_BATCH), 1)
         return samples

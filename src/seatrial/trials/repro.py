@@ -1,6 +1,7 @@
 """Writes a script and its data that show a failure without Seatrial."""
 
 import hashlib
+import math
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +14,17 @@ from seatrial.core.record import Record
 from seatrial.core.storage import Storage
 from seatrial.core.text import printable
 from seatrial.ops import get_op
+from seatrial.ops.base import Expected, Result
 from seatrial.ops.bounds import Precision
 from seatrial.ops.operands import make_inputs, period_rows
 from seatrial.quant.tensor import Quantized
 from seatrial.trials.locate import coordinates
 from seatrial.trials.rig import Rig
 
+_STORED_ELEMENTS = 1 << 16
 
-def write_repro(rig: Rig, case: Case, failure: Record) -> str | None:
+
+def write_repro(rig: Rig, case: Case, worst: list[int], failure: Record) -> str | None:
     """The script's path within the run folder, or None if the backend offers no source or the disk is full."""
     import jinja2
 
@@ -36,12 +40,8 @@ def write_repro(rig: Rig, case: Case, failure: Record) -> str | None:
         zip(op.results(case), op.reference(case, inputs, precision), strict=True)
     ):
         if expected is not None:
-            prefix = f"result{position}"
-            arrays |= {f"{prefix}_value": expected.value, f"{prefix}_bound": expected.bound}
-            arrays[f"{prefix}_nan_allowed"] = np.asarray(
-                False if expected.nan_allowed is None else expected.nan_allowed
-            )
-            arrays |= {f"{prefix}_axis{axis}": at for axis, at in enumerate(coordinates(result, expected.picks))}
+            stored = _around(worst, result, expected)
+            arrays |= {f"result{position}_{part}": array for part, array in stored.items()}
             limits = {"largest": LARGEST.get(result.dtype), "dtype": NUMPY[result.dtype].name}
             checks.append({"position": position, "result": result} | limits)
 
@@ -64,6 +64,20 @@ def write_repro(rig: Rig, case: Case, failure: Record) -> str | None:
     except OSError:
         return None
     return f"repro/{name}.py"
+
+
+def _around(worst: list[int], result: Result, expected: Expected) -> dict[str, np.ndarray]:
+    """The part of the reference nearest the worst element, so that the data stays small enough to attach."""
+    axes = coordinates(result, expected.picks)
+    counts = [axis.size for axis in axes]
+    while math.prod(counts) > _STORED_ELEMENTS:
+        counts[counts.index(max(counts))] = (max(counts) + 1) // 2
+    centres = worst or result.shape
+    kept = [np.sort(np.argsort(np.abs(a - centre))[:n]) for a, centre, n in zip(axes, centres, counts, strict=True)]
+    nan_allowed = np.broadcast_to(False if expected.nan_allowed is None else expected.nan_allowed, expected.value.shape)
+    parts = {"value": expected.value, "bound": expected.bound, "nan_allowed": nan_allowed}
+    indices = {f"axis{number}": axis[part] for number, (axis, part) in enumerate(zip(axes, kept, strict=True))}
+    return {name: array[np.ix_(*kept)] for name, array in parts.items()} | indices
 
 
 def _argument(name: str, value: Any, arrays: dict[str, Any]) -> str:

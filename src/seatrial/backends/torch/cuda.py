@@ -34,7 +34,8 @@ def _hold(seconds: float) -> None:
 
 class CudaCall(TorchCall):
     backend: "CudaBackend"
-    _host_seconds = 1e-4
+    # The first hold is as long as may be, which also brings an idle GPU back to its working clocks.
+    _host_seconds = _LONGEST_HOLD_SECONDS
     _guarding = False
 
     @property
