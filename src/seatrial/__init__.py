@@ -1,4 +1,4 @@
-"""Seatrial's public API. Every module and name that is not exported here is private."""
+"""Seatrial's public API. All else is private, but for `seatrial.testing`."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -6,28 +6,41 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from seatrial.backends.base import Backend, Call, Device, Task
+    from seatrial.backends.base import Backend, Call, Context, Device, Feature, Task
     from seatrial.backends.declare import kernel
     from seatrial.core.arithmetic import Arithmetic
-    from seatrial.core.errors import Unsupported
+    from seatrial.core.errors import DeviceLost, NotInstalled, TooLarge, Unsupported, UsageError
     from seatrial.quant.tensor import Quantized
 
-__all__ = ["Arithmetic", "Backend", "Call", "Device", "Quantized", "Task", "Unsupported", "kernel"]
+__all__ = [
+    "Arithmetic",
+    "Backend",
+    "Call",
+    "Context",
+    "Device",
+    "DeviceLost",
+    "Feature",
+    "NotInstalled",
+    "Quantized",
+    "Task",
+    "TooLarge",
+    "Unsupported",
+    "UsageError",
+    "kernel",
+]
 
 # Names load on first use, so that `seatrial --help` does not wait for NumPy.
 _HOMES = {
-    "Arithmetic": "core.arithmetic",
-    "Backend": "backends.base",
-    "Call": "backends.base",
-    "Device": "backends.base",
-    "Quantized": "quant.tensor",
-    "Task": "backends.base",
-    "Unsupported": "core.errors",
-    "kernel": "backends.declare",
+    "backends.base": ("Backend", "Call", "Context", "Device", "Feature", "Task"),
+    "backends.declare": ("kernel",),
+    "core.arithmetic": ("Arithmetic",),
+    "core.errors": ("DeviceLost", "NotInstalled", "TooLarge", "Unsupported", "UsageError"),
+    "quant.tensor": ("Quantized",),
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'seatrial' has no attribute {name!r}")
-    return getattr(import_module(f"seatrial.{_HOMES[name]}"), name)
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"seatrial.{home}"), name)
+    raise AttributeError(f"module 'seatrial' has no attribute {name!r}")

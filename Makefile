@@ -1,0 +1,34 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# The release that the tests' ExecuTorch is built against. The package itself takes PyTorch 2.11 and later.
+TEST_PINS := torch==2.13.0 executorch==1.5.1
+
+.PHONY: run test lint setup
+
+# With the core install alone. Flags go in ARGS, as in: make run ARGS="--backend numpy"
+run: .venv/.core
+	@scripts/setup-vulkan.sh --if-no-gpu || true
+	@$(BIN)/seatrial run $(ARGS)
+
+test: setup lint
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+setup: .venv/.dev
+	@for script in scripts/setup-*.sh; do $$script || exit; done
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "Seatrial needs Python 3.11 or later: make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+
+.venv/.core: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable .
+	@touch $@
+
+.venv/.dev: pyproject.toml Makefile | $(BIN)/python
+	$(BIN)/python -m pip install --quiet $(TEST_PINS) --editable '.[dev,torch,executorch,mlx,metal,fleet]'
+	@touch $@ .venv/.core

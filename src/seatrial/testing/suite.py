@@ -1,0 +1,59 @@
+"""Seatrial's cases as pytest tests."""
+
+import atexit
+import os
+from collections.abc import Callable, Iterable
+
+import pytest
+
+from seatrial.core.errors import UsageError
+from seatrial.core.record import Record, Status
+from seatrial.core.spec import BackendSpec
+from seatrial.core.text import printable
+from seatrial.runner.protocol import Job, Settings
+from seatrial.runner.selection import Selection
+from seatrial.runner.supervisor import Supervisor
+
+
+def kernel_tests(
+    backend: str | os.PathLike[str],
+    *,
+    suite: str | None = None,
+    ops: Iterable[str] = (),
+    dtypes: Iterable[str] = (),
+    cases: Iterable[str] = (),
+    seed: int = 0,
+    timeout: float | None = None,
+) -> Callable[[str], None]:
+    """A test for each case. Assign it to a name that pytest collects: `test_kernels = kernel_tests("kernels.py")`.
+
+    The arguments are those of `seatrial check`. Kernels run in a worker, so a crash or a hang fails one test alone.
+    A case that did not run is skipped.
+    """
+    spec = BackendSpec.parse(os.fspath(backend))
+    spec.require_known()
+    selection = Selection(suite, *((v,) if isinstance(v, str) else tuple(v) for v in (ops, dtypes, cases)))
+    supervisor = Supervisor(spec, Settings(seed=seed, timeout=timeout), folder=None)
+    atexit.register(supervisor.close)
+    failure = supervisor.start()
+    offered = supervisor.ready.ops if supervisor.ready and not selection.ops else None
+    from_suite = [case for case in selection.from_suite("quick") if offered is None or case.split(":")[0] in offered]
+    ids = ["start"] if failure else list(dict.fromkeys([*from_suite, *selection.named()]))
+    if not ids:
+        raise UsageError(f"no case of {spec.text} matches the ops and dtypes that were asked for.")
+
+    @pytest.mark.parametrize("case", ids)
+    def test(case: str) -> None:
+        (record,) = [failure] if failure else supervisor.run(Job("check", case))
+        if record.status.failed:
+            pytest.fail(_account(record, seed), pytrace=False)
+        if record.status != Status.PASS:
+            pytest.skip(f"{record.status}: {record.message}")
+
+    return test
+
+
+def _account(record: Record, seed: int) -> str:
+    replay = f"Replay: seatrial check --backend {record.backend} --case {record.case} --seed {seed}"
+    parts = [record.details.get("stack"), record.details.get("output"), record.case and replay]
+    return printable("\n".join([f"{record.status}: {record.message}", *filter(None, parts)]))
