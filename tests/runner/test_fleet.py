@@ -27,7 +27,7 @@ def linear(x, w):
     machine = os.environ["SEATRIAL_MACHINE"]
     with open("calls", "a") as calls:
         calls.write(f"{machine} {os.getpid()} {time.time()}\\n")
-    if len(x) == 2 and not os.path.exists("stuck"):
+    if len(x) == 2 and not os.path.lexists("stuck"):
         print("about to stick", flush=True)
         os.symlink(f"{machine} {os.getpid()}", "stuck")
         signal.pause()

@@ -15,7 +15,7 @@ from seatrial.core.record import Record, Status
 from seatrial.runner.protocol import Job
 from seatrial.runner.supervisor import Supervisor
 
-MOST_TURNS = 12
+MOST_TURNS = 8
 FEWEST_TURNS = 2
 _ENOUGH_S = 1.0
 
@@ -88,7 +88,7 @@ def fight(duel: Duel, sides: Sequence[Side], first: int) -> None:
     turns: list[list[dict[str, float]]] = []
     start = time.monotonic()
     while duel.alive and len(turns) < MOST_TURNS:
-        bursts = {side: ask(side, "burst").metrics for side in order}
+        bursts = {side: ask(side, "burst", core=duel.pairs).metrics for side in order}
         turns.append([bursts[0], bursts[1]])
         order.reverse()
         if len(turns) % FEWEST_TURNS == 0 and time.monotonic() - start > _ENOUGH_S:

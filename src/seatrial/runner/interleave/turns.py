@@ -18,8 +18,8 @@ from seatrial.trials.judge import Verdict
 from seatrial.trials.measure import wall_times
 from seatrial.trials.rig import Prepared, Rig, prepared
 
-_BURST_S = 0.003
-_WARM_UP_S = 0.01
+_BURST_S = 0.002
+_WARM_UP_S = 0.005
 _MOST_CALLS = 50
 _HELD = "interleave"
 
@@ -77,22 +77,32 @@ def _warm_up(rig: Rig, held: _Held) -> None:
     held.trial.call.time(1, rig.cold)
     start = time.perf_counter()
     while time.perf_counter() - start < _WARM_UP_S:
-        each_us = median(_time(rig, held))
+        rig.enter("measure", "call" if held.calls == 1 else "calls")
+        each_us = median(held.trial.call.time(held.calls, rig.cold))
         held.calls = max(min(int(_BURST_S * 1e6 / max(each_us, 1e-3)), 4 * held.calls, _MOST_CALLS), 1)
 
 
-def _time(rig: Rig, held: _Held, extra: int = 0) -> list[float]:
-    rig.enter("measure", "call" if held.calls + extra == 1 else "calls")
-    return [float(sample) for sample in held.trial.call.time(held.calls + extra, rig.cold)]
+def _move_to(core: int) -> None:
+    """Cores differ in speed, by design or by their neighbours' load, so both sides start a burst on the same one.
+
+    The thread is not left pinned, as any threads that the kernel starts would inherit that. Only Linux has the call.
+    """
+    if hasattr(os, "sched_setaffinity"):
+        with suppress(OSError):
+            allowed = sorted(os.sched_getaffinity(0))
+            os.sched_setaffinity(0, {allowed[core % len(allowed)]})
+            os.sched_setaffinity(0, allowed)
 
 
-def burst(rig: Rig, case: Case) -> Iterator[Record]:
+def burst(rig: Rig, case: Case, core: int) -> Iterator[Record]:
     try:
         held: _Held = rig.memo[_HELD]
         call = held.trial.call
         # The other side has just had the caches, so a short call's first sample is dropped.
         spare = int(held.calls > 1)
-        metrics = {"device_us": median(_time(rig, held, spare)[spare:])}
+        rig.enter("measure", "calls" if spare else "call")
+        _move_to(core)
+        metrics = {"device_us": float(median(call.time(held.calls + spare, rig.cold)[spare:]))}
         if call.clock != "host":
             metrics["wall_us"] = median(wall_times(rig, call, metrics["device_us"], _BURST_S))
         record = rig.record("bench", case, Status.PASS, "", metrics=metrics)

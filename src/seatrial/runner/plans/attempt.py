@@ -54,8 +54,9 @@ class Attempt:
                 self._check_device(record)
             self._records += 1
             self._failures += record.status.failed
-            if self.device_unfit:
-                return
+            # What a command says of being stopped by the plan is no finding.
+            if self.device_unfit or (self.stop.is_set() and record.cause == "interrupted"):
+                continue
             if self.job.entry.retry_on and record.status.failed and record.status not in _VERDICTS:
                 self.held.append(record)
             else:

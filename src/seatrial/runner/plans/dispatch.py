@@ -154,9 +154,7 @@ class Dispatcher:
             attempts=progress.attempts,
             statuses=dict(progress.statuses),
         )
-        # What the budget cut is left for --resume.
-        if outcome.cause != BUDGET:
-            self._ledger.add(line)
+        self._ledger.add(line)
         self._on_end(line)
 
     def _finding(self, job: Job, attempt: Attempt | None, status: Status, cause: str | None, message: str) -> Record:

@@ -4,9 +4,13 @@ from contextlib import suppress
 
 import msgspec
 
+from seatrial.core.record import BUDGET, Record
+from seatrial.report.destination import replacing
 from seatrial.results.folder import RunWriter
 
 FORMAT = 1
+_UNANSWERED = (BUDGET, "no_machine", "machine_lost", "interrupted", "infrastructure")
+"""The outcomes that say nothing of the job itself, so that `--resume` tries it again."""
 
 
 class Line(msgspec.Struct, kw_only=True):
@@ -24,17 +28,31 @@ class Ledger:
     def __init__(self, run: RunWriter) -> None:
         self._run, self._path = run, run.path / "jobs.jsonl"
         self.ended: set[str] = set()
-        stored = self._path.read_bytes() if self._path.exists() else b""
-        for text in stored.splitlines():
+        if run.resumed and self._path.exists():
+            self._reopen()
+
+    def _reopen(self) -> None:
+        lines = []
+        for text in self._path.read_bytes().splitlines():
             # A line that was cut off in the writing is of a job that must run again.
             with suppress(msgspec.DecodeError):
-                self.ended.add(msgspec.json.decode(text, type=Line).job)
-        self._gap = b"\n" * (stored[-1:] not in (b"", b"\n"))
+                lines.append(msgspec.json.decode(text, type=Line))
+        lines = [line for line in lines if line.outcome not in _UNANSWERED]
+        self.ended = {line.job for line in lines}
+        try:
+            with replacing(self._path) as file:
+                file.writelines(msgspec.json.encode(line).decode() + "\n" for line in lines)
+        except OSError as error:
+            raise self._run.write_error(error) from error
+        self._run.keep(lambda record: not _is_excuse(record))
 
     def add(self, line: Line) -> None:
         try:
             with self._path.open("ab") as file:
-                file.write(self._gap + msgspec.json.encode(line) + b"\n")
+                file.write(msgspec.json.encode(line) + b"\n")
         except OSError as error:
             raise self._run.write_error(error) from error
-        self._gap = b""
+
+
+def _is_excuse(record: Record) -> bool:
+    return record.kind == "finding" and record.case == record.details.get("job") and record.cause in _UNANSWERED

@@ -1,0 +1,75 @@
+"""`compare` on two kernel files, with real workers."""
+
+from itertools import pairwise
+
+import pytest
+from stored_runs import printed, seatrial
+
+from seatrial.runner.interleave.rounds import looks
+
+KERNEL = """
+import os, time, seatrial
+
+@seatrial.kernel("linear", framework="numpy", dtypes=["f32"])
+def linear(x, w):
+    m = len(x)
+    with open("turns", "a") as turns:
+        turns.write(f"{os.path.basename(__file__)} {os.getpid()}\\n")
+    time.sleep(0.001)
+{body}
+    return x @ w.T
+"""
+
+
+@pytest.fixture
+def compare(tmp_path):
+    def run(old, new, sizes, *flags):
+        for name, lines in (("old.py", old), ("new.py", new)):
+            (tmp_path / name).write_text(KERNEL.replace("{body}", "\n".join(f"    {line}" for line in lines)))
+        case = f"--case=linear:m={sizes},n=8,k=8,dtype=f32"
+        done = seatrial("compare", "--backend=old.py", "--backend=new.py", case, "--json", *flags, cwd=tmp_path)
+        return done, {int(record.case[9]): record for record in printed(done) if record.case}
+
+    return run
+
+
+def test_slower_faster_and_the_same_are_told_apart(compare, tmp_path):
+    done, found = compare(["if m == 2: time.sleep(0.01)"], ["if m == 1: time.sleep(0.01)"], "1/2/3", "--threshold=100")
+    assert done.returncode == 1
+    assert [(found[m].status, found[m].cause) for m in (1, 2, 3)] == [
+        ("regression", "slower"),
+        ("pass", "improved"),
+        ("pass", None),
+    ]
+    turns = [line.split() for line in (tmp_path / "turns").read_text().splitlines()]
+    assert len({pid for _, pid in turns}) >= 12
+    assert sum(one[0] != other[0] for one, other in pairwise(turns)) > 100
+
+
+def test_a_candidate_that_breaks_is_a_regression_and_is_not_timed(compare):
+    old = ["if m == 5: x = x + 1", "if m == 6: raise seatrial.Unsupported('no')"]
+    new = ["if m == 1: x = x + 1", "if m == 2: os.abort()", "if m == 3: raise seatrial.Unsupported('no')", *old[1:]]
+    done, found = compare(
+        old,
+        [*new, "if m == 4:", "    linear.n = getattr(linear, 'n', 0) + 1", "    x = x + (linear.n > 12)"],
+        "1/2/3/4/5/6",
+    )
+    assert done.returncode == 1
+    assert [found[m].status for m in range(1, 7)] == ["regression"] * 4 + ["pass", "unsupported"]
+    assert "after timing" in found[4].message and found[1].details["repro"]
+    assert not any(record.metrics for record in found.values())
+
+
+def test_the_budget_ends_it_without_a_verdict(compare):
+    done, found = compare([], [], "1", "--budget=0.05")
+    assert (done.returncode, found[1].status, found[1].cause) == (3, "unknown", "budget")
+
+
+def test_a_side_that_cannot_start_fails_once(compare):
+    done, found = compare([], ["return ("], "1/2")
+    (record,) = printed(done)
+    assert (done.returncode, record.backend, found) == (1, "new.py", {})
+
+
+def test_looks_double_up_to_the_limit():
+    assert (looks(24), looks(20), looks(4)) == ([6, 12, 24], [6, 12, 20], [4])
