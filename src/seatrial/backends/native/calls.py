@@ -27,20 +27,20 @@ class DispatchCall(Call):
         if library.stopwatch.on_device:
             self.clock = "timestamps"
 
-    def _ready(self) -> list[Dispatch]:
+    def dispatches(self) -> list[Dispatch]:
         return self._dispatches
 
     def _buffers(self) -> list[Buffer]:
-        return list(dict.fromkeys(buffer for dispatch in self._ready() for buffer in dispatch.buffers.values()))
+        return list(dict.fromkeys(buffer for dispatch in self.dispatches() for buffer in dispatch.buffers.values()))
 
     def launch(self) -> None:
-        submit(self._gpu, self._ready())
+        submit(self._gpu, self.dispatches())
 
     def wait(self) -> None:
         self._gpu.poll()
 
     def time(self, calls: int, cold: bool) -> list[float]:
-        return self._library.stopwatch.time(self._ready(), calls, cold)
+        return self._library.stopwatch.time(self.dispatches(), calls, cold)
 
     def guards_intact(self) -> bool:
         return self._gpu.guards_intact(self._buffers())
@@ -73,15 +73,15 @@ class CaseCall(DispatchCall):
         super().__init__(library)
         self._inputs = task.inputs
         self._space = Workspace(self._gpu, task)
-        self._kernels = OPERATIONS[task.case.op](self._space, *self._space.arguments)
+        self.kernels = OPERATIONS[task.case.op](self._space, *self._space.arguments)
         self._poisoned = False
-        if library.forced and not any(library.forced in kernel.variant_names for kernel in self._kernels):
+        if library.forced and not any(library.forced in kernel.variant_names for kernel in self.kernels):
             raise Unsupported(f"{task.case.op} has no variant {library.forced}.")
 
-    def _ready(self) -> list[Dispatch]:
+    def dispatches(self) -> list[Dispatch]:
         if not self._dispatches:
             choices: list[Choice] = []
-            for kernel in self._kernels:
+            for kernel in self.kernels:
                 if choices:
                     # A kernel is tuned on what the one before it really gives, such as an expert's share of tokens.
                     submit(self._gpu, choices[-1].dispatches)
@@ -136,5 +136,5 @@ class CaseCall(DispatchCall):
 
     def close(self) -> None:
         super().close()
-        self._kernels, self._inputs = [], ()
+        self.kernels, self._inputs = [], ()
         self._space.arguments, self._space.results = [], []

@@ -51,6 +51,13 @@ class Dispatch:
         fixed._bind(gpu, self.fixed_shader())
         return fixed
 
+    def on(self, gpu: Gpu, others: Mapping[Buffer, Buffer]) -> "Dispatch":
+        """The same launch with some of its buffers replaced."""
+        moved = copy.copy(self)
+        moved.buffers = {name: others.get(buffer, buffer) for name, buffer in self.buffers.items()}
+        moved._bind(gpu, self.shader)
+        return moved
+
     def record(self, compute_pass: Any) -> None:
         """Calls the C library directly, at a fraction of the wrapper's cost. Errors surface when the encoder ends."""
         lib.wgpuComputePassEncoderSetPipeline(compute_pass, self._pipeline.handle._internal)

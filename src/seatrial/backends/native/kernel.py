@@ -10,7 +10,7 @@ import numpy as np
 from seatrial import quant
 from seatrial.backends.native.capabilities import Capabilities
 from seatrial.backends.native.dispatch import Dispatch
-from seatrial.backends.native.gpu import Gpu
+from seatrial.backends.native.gpu import Buffer, Gpu
 from seatrial.backends.native.shader import Shader
 from seatrial.backends.native.tensor import Tensor
 from seatrial.backends.native.weights import Weights
@@ -100,3 +100,7 @@ class Kernel(ABC):
     def shape_class(self) -> tuple[Any, ...] | None:
         """What problems have in common that share a best variant. None if this one is too small to tune."""
         return None
+
+    def streamed(self) -> list[Buffer]:
+        """The large inputs, which a model would find in no cache. Tuning keeps them out of it too."""
+        return []

@@ -11,7 +11,7 @@ from seatrial.backends.native.gpu import Gpu
 from seatrial.backends.native.kernel import Kernel, Sampler, Variant
 from seatrial.backends.native.shader import Shader
 from seatrial.backends.native.tensor import Tensor
-from seatrial.backends.native.timing import Stopwatch
+from seatrial.backends.native.timing import Rotation, Stopwatch
 from seatrial.backends.native.tuning import TuningCache, fastest
 from seatrial.core.dtypes import BITS
 from seatrial.core.errors import TooLarge, Unsupported
@@ -51,16 +51,17 @@ class Library:
     def choose(self, kernel: Kernel) -> Choice:
         variants = kernel.variants(self.gpu.capabilities)
         set_aside: dict[str, str] = {}
-        chosen_by = "order"
+        best, how = None, "order"
         if self.forced in kernel.variant_names:
-            variants, chosen_by = [variant for variant in variants if variant.name == self.forced], "option"
+            variants, how = [variant for variant in variants if variant.name == self.forced], "option"
         elif best := self._tuned(kernel, variants, set_aside):
             variants = [best, *variants]
         for variant in variants:
             if self._usable(kernel, variant, set_aside):
-                if chosen_by == "order" and variant is best:
-                    chosen_by = "measurement"
-                return Choice(kernel.name, variant.name, chosen_by, self._plan(kernel, variant, set_aside), set_aside)
+                dispatches = self._plan(kernel, variant, set_aside)
+                return Choice(
+                    kernel.name, variant.name, "measurement" if variant is best else how, dispatches, set_aside
+                )
         reasons = "; ".join(f"{name} {reason}" for name, reason in set_aside.items())
         # A kernel that fits and still cannot run shows a fault in the device or in us, and must fail the run.
         broken = any(self._faults.get(variant.shaders) for variant in variants)
@@ -144,7 +145,7 @@ class Library:
                         plans[variant.name] = self._plan(kernel, variant, set_aside)
             if len(plans) < 2:
                 return None
-            name, times_us = fastest(self.stopwatch, plans)
+            name, times_us = fastest(self.stopwatch, Rotation(self.gpu, kernel.streamed()), plans)
         except (TooLarge, MemoryError):
             # Measuring takes memory that the kernel itself may not need.
             return None

@@ -21,7 +21,7 @@ KERNELS = Path(__file__).parent / "kernels"
 _STORAGE = re.compile(r"^var<storage, (read|read_write)> (\w+):", re.MULTILINE)
 _WORKGROUP = re.compile(r"^var<workgroup> \w+: (?:array<(.+), (\d+)>|(.+));", re.MULTILINE)
 _TYPE_BYTES = {"f32": 4, "u32": 4, "atomic<u32>": 4, "vec2f": 8, "vec2u": 8, "vec4f": 16, "vec4u": 16, "Oct": 32}
-_FEATURE_CALLS = {"subgroups": "subgroupShuffleXor(", "packed_dot": "dot4I8Packed("}
+_FEATURE_CALLS = {"subgroups": r"\bsubgroup[A-Z]\w*\(", "packed_dot": r"\bdot4I8Packed\("}
 
 
 @cache
@@ -86,7 +86,7 @@ class Shader:
 
     @cached_property
     def features(self) -> list[str]:
-        return [feature for feature, call in _FEATURE_CALLS.items() if call in self.source]
+        return [feature for feature, call in _FEATURE_CALLS.items() if re.search(call, self._text)]
 
     @cached_property
     def _params(self) -> tuple[list[str], struct.Struct]:

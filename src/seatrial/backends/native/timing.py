@@ -19,6 +19,7 @@ FLUSH_BYTES = 256 << 20
 # A submission is kept short, because desktop drivers reset a GPU that is busy for two seconds.
 _SUBMISSION_US = 200_000
 _MOST_PASSES = 256
+_MOST_COPIES = 128
 
 
 def stream(gpu: Gpu, x: Buffer, y: Buffer, read_only: bool = False) -> Dispatch:
@@ -94,3 +95,19 @@ class Stopwatch:
         submit(self._gpu, dispatches)
         self._gpu.poll()
         return (time.perf_counter_ns() - started) / 1e3
+
+
+class Rotation:
+    """Copies of a kernel's large inputs, so that calls can follow one another, as a model's layers do, and each still
+    find a cold cache. The calls share all else, their result included, so each waits for the one before."""
+
+    def __init__(self, gpu: Gpu, inputs: Sequence[Buffer]) -> None:
+        self._gpu = gpu
+        wanted_bytes = 2 * host.cache_bytes() if gpu.capabilities.software else FLUSH_BYTES
+        count = min(ceil_div(wanted_bytes, sum(buffer.size_bytes for buffer in inputs)), _MOST_COPIES)
+        self._copies = [{x: Buffer(gpu, x.size_bytes, "a copy for timing") for x in inputs} for _ in range(count - 1)]
+        submit(gpu, [stream(gpu, x, y) for copies in self._copies for x, y in copies.items()])
+
+    def calls(self, dispatches: Sequence[Dispatch]) -> list[list[Dispatch]]:
+        """One call on each copy."""
+        return [list(dispatches), *([each.on(self._gpu, copies) for each in dispatches] for copies in self._copies)]

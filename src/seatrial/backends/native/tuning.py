@@ -6,6 +6,7 @@ import statistics
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
+from itertools import cycle, islice
 from pathlib import Path
 
 import msgspec
@@ -14,22 +15,33 @@ from filelock import FileLock
 from seatrial.backends.native.dispatch import Dispatch
 from seatrial.backends.native.gpu import Gpu
 from seatrial.backends.native.shader import KERNELS
-from seatrial.backends.native.timing import Stopwatch
+from seatrial.backends.native.timing import Rotation, Stopwatch
 
 FORMAT = 1
-_ROUNDS = 3
-_ROUND_US = 20_000
+_ROUNDS = 7
+_ROUND_US = 2000
+# An idle GPU slows its clock, and compiling leaves it idle.
+_WARM_UP_US = 50_000
 
 
-def fastest(stopwatch: Stopwatch, plans: Mapping[str, list[Dispatch]]) -> tuple[str, dict[str, float]]:
-    """By median time with a cold cache. The plans take turns, so that a change of clock speed favours none."""
-    first_us = {name: min(stopwatch.time(plan, 2, cold=True)) for name, plan in plans.items()}
-    samples: dict[str, list[float]] = {name: [] for name in plans if first_us[name] <= 2 * min(first_us.values())}
-    for _ in range(_ROUNDS):
-        for name, taken in samples.items():
-            taken += stopwatch.time(plans[name], min(int(_ROUND_US / max(first_us[name], 1)) + 1, 7), cold=True)
-    medians = {name: statistics.median(taken) for name, taken in samples.items()}
-    return min(medians, key=medians.__getitem__), first_us | medians
+def fastest(
+    stopwatch: Stopwatch, rotation: Rotation, plans: Mapping[str, list[Dispatch]]
+) -> tuple[str, dict[str, float]]:
+    """By the median time of a call in a run of calls. The plans take turns, so a change of clock favours none."""
+    alone_us = {name: max(min(stopwatch.time(plan, 2, cold=False)), 1.0) for name, plan in plans.items()}
+    leader = min(alone_us, key=alone_us.__getitem__)
+    calls = int(_ROUND_US / alone_us[leader]) + 1
+    runs = {}
+    for name, plan in plans.items():
+        if alone_us[name] <= 3 * alone_us[leader]:
+            runs[name] = [dispatch for call in islice(cycle(rotation.calls(plan)), calls) for dispatch in call]
+    stopwatch.time(runs[leader], int(_WARM_UP_US / (calls * alone_us[leader])), cold=False)
+    samples: dict[str, list[float]] = {name: [] for name in runs}
+    for _ in range(_ROUNDS if alone_us[leader] < _WARM_UP_US else 1):
+        for name, run in runs.items():
+            samples[name] += stopwatch.time(run, 1, cold=False)
+    medians = {name: statistics.median(taken) / calls for name, taken in samples.items()}
+    return min(medians, key=medians.__getitem__), alone_us | medians
 
 
 class Entry(msgspec.Struct):

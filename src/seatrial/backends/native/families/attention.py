@@ -36,8 +36,20 @@ class Tiling(NamedTuple):
         return f"{self.kind}-{self.threads}-r{self.rows}-o{self.octs}-k{self.keys}{extra}"
 
 
-DECODE = (Tiling("decode", 128, 4, 1, 4, workgroups=512),)
-PREFILL = (Tiling("prefill", 128, 4, 2, 8, stage_kib=16), Tiling("prefill", 64, 2, 1, 4))
+# Each is the best for some shape on an H100, or needs less of a device than those before it.
+DECODE = (
+    Tiling("decode", 128, 4, 1, 4, workgroups=256),
+    Tiling("decode", 64, 4, 1, 4, workgroups=512),
+    Tiling("decode", 64, 4, 1, 4, workgroups=64),
+    Tiling("decode", 128, 1, 1, 4, workgroups=512),
+)
+LIGHT_PREFILL, DIRECT_PREFILL = Tiling("prefill", 128, 1, 4, 8, stage_kib=16), Tiling("prefill", 64, 2, 1, 4)
+PREFILL = (
+    Tiling("prefill", 128, 4, 2, 8, stage_kib=16),
+    Tiling("prefill", 128, 2, 4, 8, stage_kib=16),
+    LIGHT_PREFILL,
+    DIRECT_PREFILL,
+)
 PLAIN = Tiling("plain", 64, 1, 1, 4)
 # Up to this many rows for each key head, prefill would leave most of a workgroup idle.
 _FEW_ROWS = 32
@@ -78,11 +90,18 @@ class Attention(Kernel):
         sizes = map(power_of_two, (self._pairs, self._rows, self._keys, self.q.cols))
         return self.k.dtype, "causal" if self.causal else "full", *sizes
 
+    def streamed(self) -> list[Buffer]:
+        return [self.k.buffer, self.v.buffer]
+
     def variants(self, device: Capabilities) -> list[Variant]:
         decoding = self._rows <= _FEW_ROWS and self._keys > 16
-        tilings = (*DECODE, *PREFILL, PLAIN) if decoding else (*PREFILL, PLAIN, *DECODE)
+        tilings = (*DECODE, PLAIN, *PREFILL) if decoding else (*PREFILL, PLAIN, *DECODE)
         variants = [self.tiled(device, tiling) for tiling in tilings]
-        return preferring(variants, PREFILL[-1].name) if device.software else variants
+        if device.software:
+            return preferring(variants, DIRECT_PREFILL.name, PLAIN.name)
+        if decoding:
+            return preferring(variants, DECODE[-1].name) if self._rows == 1 else variants
+        return variants if self.shape_class() else preferring(variants, LIGHT_PREFILL.name)
 
     def tiled(self, device: Capabilities, tiling: Tiling) -> Variant:
         head = max(power_of_two(self.q.octs), 4)
@@ -114,11 +133,10 @@ class Attention(Kernel):
 
     def _mask_strides(self) -> dict[str, int]:
         """Zero along each axis that the mask broadcasts."""
-        shape = (*self.mask.shape[:-1], self.mask.octs * OCT) if self.mask else (1, 1, 1, 1)
-        strides = [
-            math.prod(shape[axis + 1 :]) * (size > 1)
-            for axis, size in enumerate(self.mask.shape if self.mask else shape)
-        ]
+        strides = [0] * 4
+        if mask := self.mask:
+            padded = (*mask.shape[:-1], mask.octs * OCT)
+            strides = [math.prod(padded[axis + 1 :]) * (size > 1) for axis, size in enumerate(mask.shape)]
         return dict(zip(("mask_batch", "mask_head", "mask_query", "mask_key"), strides, strict=True))
 
     def dispatches(self, gpu: Gpu, variant: Variant) -> list[Dispatch]:

@@ -23,12 +23,13 @@ class Matvec(NamedTuple):
     unroll: int
     passes: int = 1
     fused: bool = False
+    pinned: bool = False
     plain: bool = False
 
     @property
     def name(self) -> str:
         passes = f"-p{self.passes}" if self.passes > 1 else ""
-        tiling = f"{self.threads}-l{self.lanes}-r{self.rows}-u{self.unroll}{passes}"
+        tiling = f"{self.threads}-l{self.lanes}-r{self.rows}-u{self.unroll}{passes}{'-pinned' * self.pinned}"
         return "matvec-plain" if self.plain else f"{'fused' if self.fused else 'matvec'}-{tiling}"
 
 
@@ -40,20 +41,28 @@ class Matmul(NamedTuple):
     tm: int
     tn: int
     depth: int
-    mode: int = 0
 
     @property
     def name(self) -> str:
-        return f"tile-{self.down * self.tm}x{self.across * self.tn}-t{self.tm}x{self.tn}-d{self.depth}-{self.mode}"
+        return f"tile-{self.down * self.tm}x{self.across * self.tn}-t{self.tm}x{self.tn}-d{self.depth}"
 
 
-FUSED = (Matvec(256, 32, 2, 2, fused=True),)
-MATVECS = (Matvec(128, 32, 4, 2), Matvec(64, 8, 2, 1), Matvec(64, 4, 2, 1, plain=True))
-MATMULS = (Matmul(16, 16, 8, 8, 2), Matmul(16, 16, 4, 4, 4), Matmul(8, 8, 4, 4, 2))
+# Each is the best for some shape on an H100, or needs less of a device than those before it.
+FUSED = (
+    Matvec(128, 32, 2, 2, fused=True),
+    Matvec(128, 32, 2, 2, passes=2, fused=True),
+    Matvec(256, 16, 2, 2, fused=True),
+    Matvec(256, 128, 2, 2, fused=True, pinned=True),
+    Matvec(512, 256, 2, 1, passes=2, fused=True),
+)
+NARROW_MATVEC, PLAIN_MATVEC = Matvec(64, 8, 2, 1), Matvec(64, 4, 2, 1, plain=True)
+MATVECS = (Matvec(128, 32, 2, 2), Matvec(128, 32, 2, 1), Matvec(128, 16, 4, 1), NARROW_MATVEC, PLAIN_MATVEC)
+MEDIUM_TILE, SHORT_TILE, SMALL_TILE = Matmul(16, 16, 4, 4, 4), Matmul(4, 16, 4, 4, 4), Matmul(8, 8, 4, 4, 2)
+MATMULS = (Matmul(16, 16, 8, 8, 4), Matmul(8, 16, 8, 8, 2), MEDIUM_TILE, SHORT_TILE, SMALL_TILE)
 
 _FUSED_K = (2048, 16_384)
 _FUSED_OCTS_A_THREAD = 8
-# Below this many tokens a matrix the weights are the cost, and above the next the arithmetic is.
+# Up to this many tokens a matrix, reading the weights is the cost. Past the next, the arithmetic is.
 _FEW_TOKENS, _MANY_TOKENS = 4, 32
 
 
@@ -85,13 +94,26 @@ class Linear(Kernel):
         sizes = map(power_of_two, (self.w.matrices, self.y.rows, self.w.n, self.w.k))
         return self.w.format, self.x.dtype, "routed" if self.ids else "dense", *sizes
 
+    def streamed(self) -> list[Buffer]:
+        return [buffer for part in self.w.parts for buffer in part.buffers.values()]
+
     def variants(self, device: Capabilities) -> list[Variant]:
         fused = [self.matvec(device, tiling) for tiling in FUSED if self._fuses(tiling)]
         matvecs = [self.matvec(device, tiling) for tiling in MATVECS]
         matmuls = [self.matmul(device, tiling) for tiling in MATMULS]
         if device.software:
-            return preferring([*matvecs, *matmuls, *fused], (matvecs[-2] if self._tokens <= 8 else matmuls[-1]).name)
-        return [*fused, *matvecs, *matmuls] if self._tokens <= 8 else [*matmuls, *matvecs, *fused]
+            # There a tile takes longer to compile than most cases take to run without it.
+            tiled = self._tokens > 2 * _FEW_TOKENS and self.y.rows * self.w.n * self.w.k >= 1 << 24
+            order = (SMALL_TILE,) if tiled else (NARROW_MATVEC, PLAIN_MATVEC)
+            return preferring([*matvecs, *matmuls, *fused], *(tiling.name for tiling in order))
+        if self._tokens <= _FEW_TOKENS:
+            return [*fused, *matvecs, *matmuls]
+        variants = [*matmuls, *matvecs, *fused]
+        if self._tokens <= _MANY_TOKENS:
+            return preferring(variants, SHORT_TILE.name)
+        return (
+            variants if self.y.rows * self.w.n >= 1 << 22 else preferring(variants, MEDIUM_TILE.name, SMALL_TILE.name)
+        )
 
     @property
     def _fused_k(self) -> int:
@@ -126,11 +148,13 @@ class Linear(Kernel):
             UNROLL=tiling.unroll,
             SHUFFLE=device.shuffle_width(tiling.lanes, not tiling.plain),
             RANGE_SHUFFLE=device.shuffle_width(tiling.threads, not tiling.plain),
+            PINNED=tiling.pinned,
             FUSED_K=self._fused_k if tiling.fused else 0,
         )
+        contender = self._tokens <= 2 * _FEW_TOKENS and not (tiling.plain and "subgroups" in device.features)
         fix_sizes = not device.software and self.y.rows <= _FEW_TOKENS and self.shape_class() is not None
         before = () if tiling.fused else self._quantizer(device, tiling.plain)
-        return Variant(tiling.name, (*before, shader), self._tokens <= _MANY_TOKENS, tiling.passes, fix_sizes)
+        return Variant(tiling.name, (*before, shader), contender, tiling.passes, fix_sizes)
 
     def matmul(self, device: Capabilities, tiling: Matmul) -> Variant:
         shader = self._shader(
@@ -142,7 +166,6 @@ class Linear(Kernel):
             TM=tiling.tm,
             TN=tiling.tn,
             DEPTH=tiling.depth,
-            MODE=tiling.mode,
         )
         router = (device.shader("route", THREADS=64),) if self.ids else ()
         return Variant(tiling.name, (*self._quantizer(device, False), *router, shader), self._tokens > _FEW_TOKENS)

@@ -8,7 +8,7 @@ import numpy as np
 
 from seatrial.backends.native.capabilities import Capabilities
 from seatrial.backends.native.dispatch import Dispatch
-from seatrial.backends.native.gpu import Gpu
+from seatrial.backends.native.gpu import Buffer, Gpu
 from seatrial.backends.native.kernel import Kernel, Sample, Sampler, Variant
 from seatrial.backends.native.shader import Shader, ceil_div, power_of_two
 from seatrial.backends.native.tensor import Tensor
@@ -48,6 +48,9 @@ class RowKernel(Kernel):
     def shape_class(self) -> tuple[Any, ...] | None:
         x = self.x
         return (x.dtype, power_of_two(x.rows), power_of_two(x.cols)) if x.rows * x.cols >= 1 << 19 else None
+
+    def streamed(self) -> list[Buffer]:
+        return [self.x.buffer]
 
     def dispatch(self, gpu: Gpu, variant: Variant, tensors: dict[str, Tensor | None], **params: float) -> Dispatch:
         x, (shader,) = self.x, variant.shaders

@@ -47,6 +47,7 @@ struct Row {
 }
 
 var<private> rows: array<Row, {{ ROWS }}>;
+var<private> scores: array<array<vec4f, {{ FOURS }}>, {{ ROWS }}>;
 
 fn visible_keys(row: u32) -> u32 {
     let query = min(row / p.group, p.queries - 1u);
@@ -76,9 +77,10 @@ fn mask_values(row_start: u32, keys: vec4u) -> vec4f {
     return vec4f(mask_element(at.x), mask_element(at.y), mask_element(at.z), mask_element(at.w));
 }
 
-// One step over the keys `first + u * stride`, whose octs `key_oct` and `value_oct` give from `source`.
-fn attend(first: u32, stride: u32, source: u32, thread: u32) {
-    var scores = array<array<vec4f, {{ FOURS }}>, {{ ROWS }}>();
+// A step is `multiply_keys` and then `attend`, over the keys `first + u * stride`. `key_oct` and `value_oct` give their
+// octs from `source`.
+fn multiply_keys(source: u32) {
+    scores = array<array<vec4f, {{ FOURS }}>, {{ ROWS }}>();
     var oct: Oct;
 #for u, o in grid(KEYS, OCTS)
     oct = key_oct(source, {{ u }}u, {{ o }}u);
@@ -87,6 +89,9 @@ fn attend(first: u32, stride: u32, source: u32, thread: u32) {
     {{ score }} = add_oct_dot(rows[{{ r }}].q[{{ o }}], oct, {{ score }});
     #endfor
 #endfor
+}
+
+fn attend(first: u32, stride: u32, source: u32, thread: u32) {
 #for f in range(FOURS)
     let keys{{ f }} = first + (vec4u(0u, 1u, 2u, 3u) + {{ 4 * f }}u) * stride;
 #endfor
@@ -119,6 +124,7 @@ fn attend(first: u32, stride: u32, source: u32, thread: u32) {
     #endfor
     }
 #endfor
+    var oct: Oct;
 #for u, o in grid(KEYS, OCTS)
     oct = value_oct(source, {{ u }}u, {{ o }}u);
     #for r in range(ROWS)
@@ -135,32 +141,24 @@ fn store_result(at: u32, oct: u32, sum: Oct, total: f32) {
 }
 
 #if not STAGE
-// Keys and values come straight from memory, all of a step's loads in flight at once. Past either end they are zeros.
-var<private> k_held: array<k_stored, {{ KEYS * OCTS }}>;
-var<private> v_held: array<v_stored, {{ KEYS * OCTS }}>;
+// Keys and values come straight from memory, a step's worth at once. Past `end`, or past the head, they are zeros.
+#for name, function in (("k", "key_oct"), ("v", "value_oct"))
+var<private> {{ name }}_held: array<{{ name }}_stored, {{ KEYS * OCTS }}>;
 
-fn fetch_keys(pair: u32, first: u32, stride: u32, lane: u32) {
-#for u, o in grid(KEYS, OCTS)
-    {
-        let key = first + {{ u }}u * stride;
-        let oct = lane + {{ o * LANES }}u;
-        k_held[{{ u * OCTS + o }}] = k_stored();
-        v_held[{{ u * OCTS + o }}] = v_stored();
-        if key < p.keys && oct < p.octs {
-            k_held[{{ u * OCTS + o }}] = k[(pair * p.key_pitch + key) * p.octs + oct];
-            v_held[{{ u * OCTS + o }}] = v[(pair * p.key_pitch + key) * p.octs + oct];
-        }
+fn fetch_{{ name }}(pair: u32, first: u32, stride: u32, end: u32, lane: u32) {
+    let start = (pair * p.key_pitch + first) * p.octs + lane;
+    #for u, o in grid(KEYS, OCTS)
+    {{ name }}_held[{{ u * OCTS + o }}] = {{ name }}_stored();
+    if first + {{ u }}u * stride < end && lane + {{ o * LANES }}u < p.octs {
+        {{ name }}_held[{{ u * OCTS + o }}] = {{ name }}[start + {{ u }}u * stride * p.octs + {{ o * LANES }}u];
     }
+    #endfor
+}
+
+fn {{ function }}(source: u32, u: u32, o: u32) -> Oct {
+    return {{ name }}_widen({{ name }}_held[u * {{ OCTS }}u + o]);
+}
 #endfor
-}
-
-fn key_oct(source: u32, u: u32, o: u32) -> Oct {
-    return k_widen(k_held[u * {{ OCTS }}u + o]);
-}
-
-fn value_oct(source: u32, u: u32, o: u32) -> Oct {
-    return v_widen(v_held[u * {{ OCTS }}u + o]);
-}
 #endif
 
 #include "attention_decode.wgsl" if SPLIT else "attention_prefill.wgsl"

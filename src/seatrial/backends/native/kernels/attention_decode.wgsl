@@ -23,15 +23,18 @@ fn main(place: Place) {
     let start = split * p.split_keys;
     let end = min(start + p.split_keys, p.keys);
 
-    fetch_keys(pair, start + team, {{ TEAMS }}u, lane);
+    fetch_k(pair, start + team, {{ TEAMS }}u, end, lane);
+    fetch_v(pair, start + team, {{ TEAMS }}u, end, lane);
 #for r in range(ROWS)
     rows[{{ r }}] = open_row(pair, top_row + {{ r }}u, lane);
 #endfor
+    // Registers are loaded again as soon as they are used up, so that memory is busy during the arithmetic.
     for (var first = start; first < end; first += {{ TEAMS * KEYS }}u) {
+        let next = first + {{ TEAMS * KEYS }}u + team;
+        multiply_keys(0u);
+        fetch_k(pair, next, {{ TEAMS }}u, end, lane);
         attend(first + team, {{ TEAMS }}u, 0u, place.thread);
-        if first + {{ TEAMS * KEYS }}u < end {
-            fetch_keys(pair, first + {{ TEAMS * KEYS }}u + team, {{ TEAMS }}u, lane);
-        }
+        fetch_v(pair, next, {{ TEAMS }}u, end, lane);
     }
 
 #for r in range(ROWS)

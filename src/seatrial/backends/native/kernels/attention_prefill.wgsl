@@ -72,13 +72,16 @@ fn main(place: Place) {
         workgroupBarrier();
         request(pair, first + {{ STAGE }}u, place.thread);
         for (var key = 0u; key < min({{ STAGE }}u, end - first); key += {{ KEYS }}u) {
+            multiply_keys(key * {{ 2 * HEAD }}u + lane);
             attend(first + key, 1u, key * {{ 2 * HEAD }}u + lane, place.thread);
         }
         workgroupBarrier();
     }
 #else
     for (var first = 0u; first < end; first += {{ KEYS }}u) {
-        fetch_keys(pair, first, 1u, lane);
+        fetch_k(pair, first, 1u, p.keys, lane);
+        fetch_v(pair, first, 1u, p.keys, lane);
+        multiply_keys(0u);
         attend(first, 1u, 0u, place.thread);
     }
 #endif

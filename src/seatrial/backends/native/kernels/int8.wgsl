@@ -39,11 +39,12 @@ fn token_of(range: vec2u) -> Token {
     return Token(scale, clamp(-128.0 - round(divide(ends.x, scale)), -128.0, 127.0));
 }
 
+// Clamping to whole numbers commutes with rounding. Adding 1.5 * 2^23 then rounds to nearest even and leaves the result
+// in the low bits, several times faster than `round`. The rest is one sum modulo 2^32, of codes made unsigned.
 fn pack_codes(scaled: vec4f, zero_point: f32) -> u32 {
-    // Adding 1.5 * 2^23 leaves a whole number's two's complement in the low byte.
-    let code = clamp(round(scaled) + zero_point, vec4f(-128.0), vec4f(127.0));
-    let byte = bitcast<vec4u>(code + 0x1.8p23f) & vec4u(0xffu);
-    return byte.x | (byte.y << 8u) | (byte.z << 16u) | (byte.w << 24u);
+    let bits = bitcast<vec4u>(clamp(scaled, vec4f(-128.0 - zero_point), vec4f(127.0 - zero_point)) + 0x1.8p23f);
+    let offset = (u32(zero_point + 128.0) - 0x4b400000u) * 0x01010101u;
+    return (offset + bits.x + (bits.y << 8u) + (bits.z << 16u) + (bits.w << 24u)) ^ 0x80808080u;
 }
 
 fn quantize(value: Oct, token: Token) -> vec2u {
@@ -72,7 +73,13 @@ fn add_byte_dot(a: vec4u, b: vec4u, sum: i32) -> i32 {
     return sum + dot_bytes(a.x, b.x) + dot_bytes(a.y, b.y) + dot_bytes(a.z, b.z) + dot_bytes(a.w, b.w);
 }
 
-// The sum of a block's 32 widened weights, which the zero point is multiplied by.
+// A block's integer product as a float. Summing onto the bits of 1.5 * 2^23 saves the conversion.
+fn block_dot(x_low: vec4u, x_high: vec4u, low: vec4u, high: vec4u) -> f32 {
+    return bitcast<f32>(add_byte_dot(x_high, high, add_byte_dot(x_low, low, 0x4b400000))) - 0x1.8p23f;
+}
+
+// The sum of a block's widened weights. Kernels take the zero point off with it block by block, where every term is a
+// whole number below 2^24 and so exact.
 fn weight_sum(low: vec4u, high: vec4u) -> f32 {
     return f32(add_byte_dot(high, vec4u(0x01010101u), add_byte_dot(low, vec4u(0x01010101u), 0)));
 }

@@ -23,8 +23,8 @@ fn {{ name }}_oct(at: u32) -> Oct {
 #endmacro
 
 // `NAME_element(i)` is one element as f32, and `NAME_of(NAME_word(i), i)` is the same in two steps.
-#macro element_input(name, dtype)
-var<storage, read> {{ name }}: array<u32>;
+#macro element_input(name, dtype, access="read")
+var<storage, {{ access }}> {{ name }}: array<u32>;
 
 fn {{ name }}_word(at: u32) -> u32 {
     return {{ name }}[at{{ "" if dtype == "f32" else " >> 1u" }}];
@@ -65,8 +65,9 @@ fn {{ name }}_store(at: u32, value: {{ wide }}) {
 
 // `NAME(value, thread)` gives each of `lanes` neighbouring threads their values' `combine`, an expression of a and b.
 // Runs of `shuffle` threads meet by shuffles, which needs subgroups at least that wide, and the runs meet in workgroup
-// memory. With `shuffle` 1 it needs no feature. The whole workgroup must call it together.
-#macro team_reduce(name, type, combine, threads, lanes, shuffle)
+// memory. With `shuffle` 1 it needs no feature. The whole workgroup must call it together, and with
+// `once` only once.
+#macro team_reduce(name, type, combine, threads, lanes, shuffle, once=false)
 #if lanes > shuffle
 var<workgroup> {{ name }}_parts: array<{{ type }}, {{ threads // shuffle }}>;
 #endif
@@ -74,12 +75,19 @@ var<workgroup> {{ name }}_parts: array<{{ type }}, {{ threads // shuffle }}>;
 fn {{ name }}(value: {{ type }}, thread: u32) -> {{ type }} {
     var a = value;
     var b = value;
-#for distance in [1, 2, 4, 8, 16, 32, 64] if distance < lanes and distance < shuffle
+#if combine == "max(a, b)" and lanes == threads and shuffle > 1
+    // One instruction on some GPUs. Over a whole workgroup it is right even if subgroups are wider than `shuffle`.
+    a = subgroupMax(a);
+#else
+    #for distance in [1, 2, 4, 8, 16, 32, 64] if distance < lanes and distance < shuffle
     b = subgroupShuffleXor(a, {{ distance }}u);
     a = {{ combine }};
-#endfor
+    #endfor
+#endif
 #if lanes > shuffle
+    #if not once
     workgroupBarrier();
+    #endif
     if thread % {{ shuffle }}u == 0u {
         {{ name }}_parts[thread / {{ shuffle }}u] = a;
     }

@@ -67,7 +67,6 @@ fn stage(thread: u32, first: u32) {
 #endfor
 }
 
-// The zero point is taken off within each block, where every term is a whole number below 2^24 and so exact.
 fn multiply(down: u32, across: u32) {
     for (var unit = 0u; unit < {{ DEPTH }}u; unit++) {
         let x_at = unit * {{ 2 * (BM + PAD) }}u + down;
@@ -82,12 +81,8 @@ fn multiply(down: u32, across: u32) {
             let high = w_stage[w_at + {{ j * ACROSS + BN + PAD }}u];
             let facts = w_facts[unit * {{ BN + 4 * PAD }}u + across + {{ j * ACROSS }}u];
     #for i in range(TM)
-        #if MODE == 0
-            let product{{ i }} = f32(add_byte_dot(x_high{{ i }}, high, add_byte_dot(x_low{{ i }}, low, 0)));
-        #else
-            let product{{ i }} = bitcast<f32>(add_byte_dot(x_high{{ i }}, high, add_byte_dot(x_low{{ i }}, low, 0x4b400000))) - 0x1.8p23f;
-        #endif
-            sums[{{ i }}][{{ j }}] = fma(fma(-zero_points[{{ i }}], facts.y, product{{ i }}), facts.x, sums[{{ i }}][{{ j }}]);
+            let product{{ i }} = block_dot(x_low{{ i }}, x_high{{ i }}, low, high) - zero_points[{{ i }}] * facts.y;
+            sums[{{ i }}][{{ j }}] = fma(product{{ i }}, facts.x, sums[{{ i }}][{{ j }}]);
     #endfor
         }
 #endfor

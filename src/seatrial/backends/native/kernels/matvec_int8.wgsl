@@ -12,7 +12,7 @@ var<private> token: Token;
 #set HELD = ceil_div(FUSED_K // 8, THREADS)
 #set PLANE = FUSED_K // 32 + 4
 {{ oct_input("x", X) }}
-{{ team_reduce("row_range", "vec2u", "max(a, b)", THREADS, THREADS, RANGE_SHUFFLE) }}
+{{ team_reduce("row_range", "vec2u", "max(a, b)", THREADS, THREADS, RANGE_SHUFFLE, once=true) }}
 // Plane j holds oct j of every block, so that neighbouring lanes read neighbouring words.
 var<workgroup> x_codes: array<vec2u, {{ 4 * PLANE }}>;
 var<private> x_held: array<x_stored, {{ HELD }}>;
@@ -30,7 +30,7 @@ fn prepare_x(row: u32, thread: u32) {
 #endfor
     token = token_of(row_range(range, thread));
 #for h in range(HELD)
-    if thread + {{ h * THREADS }}u < p.octs {
+    if thread + {{ h * THREADS }}u < {{ FUSED_K // 8 }}u {
         let at = thread % 4u * {{ PLANE }}u + thread / 4u + {{ h * THREADS // 4 }}u;
         x_codes[at] = quantize(x_widen(x_held[{{ h }}]), token);
     }
@@ -59,12 +59,11 @@ fn x_block(row: u32, block: u32) -> XBlock {
 }
 #endif
 
-// The zero point is taken off within each block, where every term is a whole number below 2^24 and so exact.
 fn add_block_dot(xs: XBlock, block: Block, sum: f32) -> f32 {
     let low = widen_weights(block.codes.xy);
     let high = widen_weights(block.codes.zw);
-    let product = f32(add_byte_dot(xs[1], high, add_byte_dot(xs[0], low, 0)));
-    return fma(fma(-token.zero_point, weight_sum(low, high), product), block_scale(block), sum);
+    let product = block_dot(xs[0], xs[1], low, high) - token.zero_point * weight_sum(low, high);
+    return fma(product, block_scale(block), sum);
 }
 
 fn finish(sums: vec2f) -> vec2f {

@@ -13,7 +13,7 @@ struct Params {
 {{ oct_input("x", X) }}
 var<storage, read_write> x_codes: array<vec2u>;
 var<storage, read_write> tokens: array<Token>;
-{{ team_reduce("row_range", "vec2u", "max(a, b)", THREADS, THREADS, SHUFFLE) }}
+{{ team_reduce("row_range", "vec2u", "max(a, b)", THREADS, THREADS, SHUFFLE, once=true) }}
 
 @compute @workgroup_size({{ THREADS }})
 fn main(place: Place) {

@@ -3,6 +3,8 @@
 // `fetch(i)` loads block i of the matrix, counted row after row, and computes nothing, so that it can be issued early.
 // A block is BLOCK_OCTS octs, and oct j of it is `decode(block, j) * block_scale(block)`.
 #from "macros.wgsl" import element_input, oct_input
+// Nothing writes them. With PINNED they are bound as if something might, which limits how a compiler moves the loads.
+#set ACCESS = "read_write" if PINNED | default(false) else "read"
 
 #if FORMAT in ("f32", "f16", "bf16")
 const BLOCK_OCTS = 1u;
@@ -18,7 +20,7 @@ fn decode(block: Block, j: u32) -> Oct {
 }
 #else
 const BLOCK_OCTS = 4u;
-var<storage, read> codes: array<vec4u>;
+var<storage, {{ ACCESS }}> codes: array<vec4u>;
 
 struct Block {
     codes: vec4u,
@@ -41,7 +43,7 @@ fn nibbles(word: u32, offset: f32) -> Oct {
 #endif
 
 #if FORMAT in ("8da4w", "q4_0", "iq4_nl", "q8_0")
-{{ element_input("scales", SCALES) }}
+{{ element_input("scales", SCALES, ACCESS) }}
 
 fn fetch(at: u32) -> Block {
     let group = at >> p.group_shift;

@@ -1,0 +1,177 @@
+"""Times `native` beside PyTorch on Llama 3.2 1B's shapes, and holds it to its targets. It needs a CUDA GPU.
+
+Both sides are timed alike: a run of calls between two device timestamps, each call waiting for the one before and
+reading another copy of the weights or KV cache, so that the cache is cold. For PyTorch the run is a CUDA graph, which
+keeps its host time out. Each result of `native` is checked before it is timed and again afterwards.
+"""
+
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import cycle, islice
+from statistics import geometric_mean, median
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import linear, scaled_dot_product_attention
+
+from seatrial import quant
+from seatrial.backends.base import Context
+from seatrial.backends.native.backend import NativeBackend
+from seatrial.backends.native.timing import FLUSH_BYTES, Rotation
+from seatrial.core.record import Status
+from seatrial.ops import get_op, parse_case
+from seatrial.trials.ceilings import copy_gb_s
+from seatrial.trials.check import checked
+from seatrial.trials.examine import compare
+from seatrial.trials.rig import Rig, prepared
+
+SHAPES = ((3072, 2048), (16_384, 2048), (2048, 8192), (128_256, 2048))
+RUN_US = 2000
+WARM_UP_US = 100_000
+
+
+class Timed(NamedTuple):
+    us: float
+    variant: str
+    streamed_bytes: int
+    peak_bytes: int
+    inputs: tuple[Any, ...]
+
+
+def steady_us(run_us: Callable[[], float], calls: int) -> float:
+    spent = 0.0
+    while spent < WARM_UP_US:
+        spent += run_us()
+    return median(run_us() for _ in range(9)) / calls
+
+
+def time_native(rig: Rig, case_id: str) -> Timed:
+    with prepared(rig, parse_case(case_id)) as trial:
+        record, examined = checked(rig, trial)
+        if record.status != Status.PASS:
+            sys.exit(f"{case_id}: {record.message}")
+        call, stopwatch = trial.call, rig.backend.library.stopwatch
+        streamed = call.kernels[0].streamed()
+        turns = Rotation(rig.backend.gpu, streamed).calls(call.dispatches())
+        calls = max(int(RUN_US / min(call.time(3, cold=False))), len(turns))
+        run = [dispatch for turn in islice(cycle(turns), calls) for dispatch in turn]
+        call.poison()
+        us = steady_us(lambda: stopwatch.time(run, 1, cold=False)[0], calls)
+        if compare(trial, call.read(), examined.expected).fault:
+            sys.exit(f"{case_id} was wrong after timing.")
+        size_bytes = sum(buffer.size_bytes for buffer in streamed)
+        return Timed(us, record.details["variant"], size_bytes, call.peak_bytes(), trial.inputs)
+
+
+def time_torch(function: Callable[..., Any], streamed: Sequence[torch.Tensor]) -> float:
+    count = min(-(-FLUSH_BYTES // sum(tensor.nbytes for tensor in streamed)), 128)
+    copies = [[tensor.clone() for tensor in streamed] for _ in range(count)]
+
+    def elapsed_us(work: Callable[[], Any]) -> float:
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        # The timed work queues behind the same work, so the host's time to launch it does not count.
+        work()
+        start.record()
+        work()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) * 1e3
+
+    calls = max(int(RUN_US / min(elapsed_us(partial(function, *streamed)) for _ in range(3))), count)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for tensors in islice(cycle(copies), calls):
+            function(*tensors)
+    return steady_us(partial(elapsed_us, graph.replay), calls)
+
+
+def on_gpu(array: np.ndarray, dtype: torch.dtype) -> torch.Tensor:
+    return torch.from_numpy(array.astype(np.float32)).cuda().to(dtype)
+
+
+def time_torch_linear(x_values: np.ndarray, weights: quant.Quantized) -> tuple[float, float]:
+    """`_weight_int4pack_mm` with its fastest packing, and cuBLAS in bf16, on the same weights."""
+    x, dense = on_gpu(x_values, torch.bfloat16), on_gpu(quant.dequantize(weights), torch.bfloat16)
+    codes = torch.from_numpy((weights.data << 4) | (weights.data >> 4)).cuda()
+    scales = on_gpu(weights.scales, torch.bfloat16).T
+    factors = torch.stack([scales, torch.zeros_like(scales)], dim=-1).contiguous()
+
+    def int4(packed: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
+        return torch._weight_int4pack_mm(x, packed, 32, factors)
+
+    packings = [torch._convert_weight_to_int4pack(codes, tiles) for tiles in (2, 4, 8)]
+    torch.testing.assert_close(int4(packings[-1], factors), linear(x, dense), atol=0.05, rtol=0.02)
+    return min(time_torch(int4, (packed, factors)) for packed in packings), time_torch(partial(linear, x), (dense,))
+
+
+def time_cudnn(inputs: tuple[Any, ...], dtype: torch.dtype) -> float:
+    q, k, v = (on_gpu(array, dtype) for array in inputs[:3])
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        return time_torch(partial(scaled_dot_product_attention, q, is_causal=inputs[4], enable_gqa=True), (k, v))
+
+
+def meets(what: str, figure: float, target: float) -> bool:
+    print(f"{what}: {figure:.2f}, and the target is {target}: {'met' if figure >= target else 'MISSED'}")
+    return figure >= target
+
+
+def linears(rig: Rig, ceiling_gb_s: float) -> list[bool]:
+    verdicts = []
+    for m, target in ((1, 1.4), (512, 1.5)):
+        print(f"\n| m={m}: n x k | native 8da4w, us | GB/s | int4pack, us | ratio | bf16 cuBLAS, us | variant |")
+        ratios = []
+        for n, k in SHAPES:
+            ours = time_native(rig, f"quantized_linear:m={m},n={n},k={k},format=8da4w,dtype=bf16")
+            int4_us, bf16_us = time_torch_linear(*ours.inputs)
+            ratios.append(int4_us / ours.us)
+            gb_s = ours.streamed_bytes / ours.us / 1e3
+            figures = f"{ours.us:.2f} | {gb_s:,.0f} | {int4_us:.2f} | {ratios[-1]:.2f} | {bf16_us:.2f}"
+            print(f"| {n} x {k} | {figures} | {ours.variant} |")
+        verdicts.append(meets("Geometric mean of the ratios", geometric_mean(ratios), target))
+        if m == 1:
+            verdicts.append(meets("Share of the copy ceiling on the largest", gb_s / ceiling_gb_s, 0.85))
+    print("\n| 16384 x 2048, f16 activations | m=1, us | GB/s | m=512, us |")
+    for name in ("f16", "q4_0", "q8_0", "iq4_nl", "q4_k", "q6_k"):
+        head = "linear:" if name == "f16" else f"quantized_linear:format={name},"
+        one, many = (time_native(rig, f"{head}m={m},n=16384,k=2048,dtype=f16") for m in (1, 512))
+        print(f"| {name} | {one.us:.1f} | {one.streamed_bytes / one.us / 1e3:,.0f} | {many.us:,.0f} |")
+    return verdicts
+
+
+def attentions(rig: Rig, ceiling_gb_s: float) -> list[bool]:
+    ours = time_native(rig, "sdpa:b=1,h=32,hkv=8,q=1,kv=32768,d=64,dtype=f16")
+    gb_s, cudnn_us = ours.streamed_bytes / ours.us / 1e3, time_cudnn(ours.inputs, torch.float16)
+    print(f"\nDecode attention: {ours.us:.1f} us, {gb_s:,.0f} GB/s, {ours.variant}; cuDNN {cudnn_us:.1f} us")
+    verdicts = [meets("Share of the copy ceiling", gb_s / ceiling_gb_s, 0.5)]
+    print("\n| causal bf16, 16 heads: length, head | native TFLOP/s | cuDNN TFLOP/s | native MiB | variant |")
+    peaks = {}
+    for length, d in ((4096, 64), (16_384, 64), (4096, 128), (4096, 256)):
+        case_id = f"sdpa:b=1,h=16,q={length},d={d},causal=1,dtype=bf16"
+        ours, mflop = time_native(rig, case_id), get_op("sdpa").flops(parse_case(case_id)) / 1e6
+        peaks[length, d] = ours.peak_bytes
+        figures = f"{mflop / ours.us:.1f} | {mflop / time_cudnn(ours.inputs, torch.bfloat16):.0f}"
+        print(f"| {length}, {d} | {figures} | {ours.peak_bytes / 2**20:.0f} | {ours.variant} |")
+    return [*verdicts, meets("Growth of length over growth of memory", 4 * peaks[4096, 64] / peaks[16_384, 64], 1)]
+
+
+def main() -> int:
+    if not torch.cuda.is_available():
+        sys.exit("This needs a CUDA GPU for the peers. `seatrial bench --backend native` times native alone.")
+    backend = NativeBackend(Context("gpu", {"tune": "again"}))
+    rig = Rig("native", backend, backend.describe(), lambda *announcement: None)
+    source = torch.randn(1 << 28, device="cuda")
+    torch_gb_s = 2 * source.nbytes / time_torch(torch.empty_like(source).copy_, (source,)) / 1e3
+    native_gb_s = copy_gb_s(rig)
+    print(f"{rig.device.name}, {rig.device.versions}, torch {torch.__version__}")
+    print(
+        f"Copy, read plus written: native {native_gb_s:,.0f} GB/s, torch {torch_gb_s:,.0f}. The higher is the ceiling."
+    )
+    ceiling_gb_s = max(native_gb_s, torch_gb_s)
+    return 0 if all([*linears(rig, ceiling_gb_s), *attentions(rig, ceiling_gb_s)]) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
