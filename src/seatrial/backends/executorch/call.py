@@ -82,11 +82,7 @@ class MethodCall(Call):
         return tuple(modules.to_numpy(output.contiguous()) for output in self._method.get_outputs(True))
 
     def poison(self) -> bool:
-        outputs = self._method.get_outputs(False)
-        # An op that does nothing returns its input.
-        if {output.data_ptr() for output in outputs} & {tensor.data_ptr() for tensor in self._inputs}:
-            return False
-        for output in outputs:
+        for output in self._method.get_outputs(False):
             modules.to_numpy(output).reshape(-1).view(np.uint8).fill(POISON)
         return True
 

@@ -52,6 +52,8 @@ def weight_bytes(op: str, arguments: tuple[Any, ...]) -> list[np.ndarray]:
 def require(case: Case, memory_bytes: int) -> None:
     if case.op not in _FUNCTIONS:
         raise Unsupported(f"ExecuTorch has no {case.op}")
+    if case.op == "cast" and case["to"] == case.dtype:
+        raise Unsupported("exporting removes a cast to the same dtype, which leaves nothing to run")
     quantised = case.get("format", "none")
     if quantised != "none" and (quantised != "8da4w" or case.op == "expert_linear"):
         raise Unsupported(f"ExecuTorch has no {case.op} for {quantised} weights")

@@ -16,7 +16,7 @@ from seatrial.backends.ggml.library import Library
 from seatrial.backends.ggml.locate import find_library
 from seatrial.backends.ggml.options import OPTION_NAMES, Options
 from seatrial.core.case import Case
-from seatrial.core.errors import Unsupported
+from seatrial.core.errors import Unsupported, UsageError
 
 _VULKAN_FEATURES = ("uma", "fp16", "bf16", "int dot", "matrix cores")
 
@@ -28,7 +28,14 @@ class GgmlBackend(Backend):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._options = Options.parse(context.options)
-        self._library = Library(find_library(self._options.lib))
+        path = find_library(self._options.lib)
+        try:
+            self._library = Library(path)
+        except UsageError as error:
+            if self._options.lib:
+                raise
+            # The user did not name this library, so it is a broken backend, and no reason to stop the others.
+            raise RuntimeError(str(error)) from error
         self._devices = registered_devices(self._library)
         self._device = choose_device(self._devices, context.device)
         self._stream = Stream(self._library, self._device, self._options.threads)

@@ -79,7 +79,7 @@ def _cpu(work: _Work, case: Case, stream: Stream) -> Arithmetic:
         rounds_own_results = work.op in ("moe", "sdpa") and work.weights != "f32"
         return Arithmetic(accumulate="f16" if f16_vectors else "f32", operands="input" if rounds_own_results else None)
     if work.op == "gelu" and case["tanh"]:
-        # ggml-cpu/vec.h: with GGML_GELU_FP16, ggml_vec_gelu_f32 rounds x to f16 and looks the result up in an f16 table.
+        # ggml-cpu/vec.h: under GGML_GELU_FP16 ggml_vec_gelu_f32 rounds x to f16 and reads an f16 table.
         return Arithmetic(intermediate="f16")
     return Arithmetic()
 

@@ -13,9 +13,9 @@ from seatrial.backends.ggml.device import Stream
 from seatrial.backends.ggml.graph import Context, Graph
 from seatrial.backends.ggml.memory import Memory
 
-_BATCH_US = 4000
+_BATCH_US = 8000
 _MOST_COPIES = 256
-_MOST_COPIED_BYTES = 2 << 30
+_MOST_COPIED_BYTES = 4 << 30
 # Twice the last-level cache of the largest GPUs, as ggml does not report a cache's size.
 _FLUSH_SHAPE = (1 << 13, 1 << 13)
 

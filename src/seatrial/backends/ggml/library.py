@@ -65,7 +65,7 @@ _SIGNATURES = {
     "sp": "op_desc backend_dev_name backend_dev_description backend_reg_name backend_buft_name",
     "zp": "nbytes backend_buft_get_alignment backend_buft_get_max_size",
     "pp": "backend_dev_backend_reg backend_dev_buffer_type backend_buffer_get_base",
-    "-pp": "log_set build_forward_expand",
+    "-pp": "log_set build_forward_expand backend_tensor_copy",
     "-pi": "backend_buffer_set_usage",
     "bpp": "backend_dev_supports_op",
     "ipp": "backend_graph_compute",
@@ -94,6 +94,16 @@ _SIGNATURES = {
 _PRECISION_SETTERS = ({"bpi": "prec_set_acc"}, {"-pi": "mul_mat_set_prec flash_attn_ext_set_prec"})
 
 
+def _start_cxx_streams(library: ctypes.CDLL) -> None:
+    """Constructs a `std::ios_base::Init`, which is harmless where the streams exist already.
+
+    Code from GCC 13 and later leaves that to libstdc++. If NumPy has loaded an older libstdc++ first, nobody does it,
+    and ggml's first message on `std::cerr`, such as that of a failed allocation, is a segmentation fault.
+    """
+    if constructor := getattr(library, "_ZNSt8ios_base4InitC1Ev", None):
+        constructor(ctypes.create_string_buffer(8))
+
+
 class Library:
     """A loaded libggml. `library.mul_mat` is `ggml_mul_mat`."""
 
@@ -104,6 +114,7 @@ class Library:
         # The build's own base library is loaded first, so that no other on the search path takes its place.
         base = library_in(path.parent, "ggml-base")
         self._files = [ctypes.CDLL(str(file)) for file in (base, path) if file]
+        _start_cxx_streams(self._files[-1])
         if missing := self._bind({"s": "version"}):
             raise self._refusal(f"it has no {missing[0]}, so it is older than that or is not ggml")
         self.release: str = self.version().decode(errors="replace")

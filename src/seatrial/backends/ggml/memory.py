@@ -28,12 +28,15 @@ class Memory:
         `twin` holds an identical graph, whose nodes' memory is used again, and with `share_inputs` its inputs' too.
         """
         for index, leaf in enumerate(self._graph.leaves):
-            if twin and share_inputs:
+            if twin is None:
+                if leaf.tensor not in self.repacked:
+                    self._own_buffer(leaf.tensor, self._stream.buffer_type, guarded=True)
+                self.write(leaf.tensor, leaf.data)
+            elif share_inputs:
                 self._place(leaf.tensor, *twin._places[twin._graph.leaves[index].tensor])
-                continue
-            if leaf.tensor not in self._places:
-                self._own_buffer(leaf.tensor, self._stream.buffer_type, guarded=twin is None)
-            self.write(leaf.tensor, leaf.data)
+            else:
+                self._own_buffer(leaf.tensor, self._stream.buffer_type, guarded=False)
+                self._library.backend_tensor_copy(twin._graph.leaves[index].tensor, leaf.tensor)
         for index, node in enumerate(self._graph.nodes):
             if node.borrows:
                 self._library.backend_view_init(node.tensor)

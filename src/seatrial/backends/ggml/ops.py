@@ -98,7 +98,7 @@ def _moe(g: Graph, options: Options, x: Any, router: Any, gate: Any, up: Any, do
 
 
 def _whole_mask(q: Any, k: Any, mask: Any, causal: bool) -> np.ndarray | None:
-    """ggml has no causal flag and cannot broadcast a mask over queries, so the host spells it out, as llama.cpp does."""
+    """ggml has no causal flag and cannot broadcast a mask over queries, so the host spells it out."""
     if mask is None and not causal:
         return None
     queries, keys = q.shape[2], k.shape[2]

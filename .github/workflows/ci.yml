@@ -1,0 +1,52 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: ${{ github.workflow }}-${{ github.ref }}
+  cancel-in-progress: true
+
+jobs:
+  test:
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [ubuntu-24.04, macos-15]
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 45
+    env:
+      # PyPI's PyTorch for Linux brings gigabytes of CUDA libraries.
+      PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+          cache: pip
+      # The set-up scripts take llama.cpp and software Vulkan from conda-forge.
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          init-shell: none
+      # No test is skipped for a missing runtime: it fails.
+      - run: make test
+      - name: Describe the runner's devices
+        if: ${{ !cancelled() }}
+        run: .venv/bin/seatrial devices --out seatrial-runs/devices
+      # The runner's Metal device is paravirtual. It can compile and check, and its times mean nothing.
+      - name: Check the Metal paths
+        if: ${{ !cancelled() && runner.os == 'macOS' }}
+        run: >-
+          .venv/bin/seatrial check --out seatrial-runs/metal
+          --backend ggml:Metal --backend mlx:gpu --backend native
+          --case linear:m=1,dtype=f32/f16 --case softmax --case rms_norm --case add
+      - uses: actions/upload-artifact@v4
+        if: ${{ !cancelled() }}
+        with:
+          name: runs-${{ matrix.os }}
+          path: seatrial-runs

@@ -1,0 +1,60 @@
+"""The real MLX on the CPU, with its own kernels and with a user's."""
+
+from runtime_runs import python, seatrial
+
+KERNELS = """
+import mlx.core as mx
+import seatrial
+
+@seatrial.kernel("softmax", framework="mlx", dtypes=["f32", "bf16"])
+def softmax(x):
+    e = mx.exp(x.astype(mx.float32) - x.max(axis=-1, keepdims=True))
+    return (e / e.sum(axis=-1, keepdims=True)).astype(x.dtype)
+
+@seatrial.kernel("linear", framework="mlx")
+def drops_the_last_term(x, w):
+    return x[:, :-1] @ w[:, :-1].T
+
+@seatrial.kernel("sdpa", framework="mlx", dtypes=["f32"])
+def sdpa(q, k, v, mask, causal, scale):
+    return mx.softmax(q @ k.swapaxes(-1, -2) * scale, axis=-1) @ v
+"""
+
+
+def test_quantised_and_expert_products_and_gradients_pass(tmp_path):
+    cases = (
+        "quantized_linear:m=3,n=9,format=mlx4,group=32/64,dtype=f32/f16/bf16",
+        "expert_linear:tokens=5,n=9,format=none/mlx4",
+        "gather:format=mlx4,dtype=f16",
+        "sdpa_backward:h=4,hkv=2,q=5,kv=9,d=16,causal=1,mask=none/dense,dtype=f32/bf16",
+        "rope:interleaved=0/1,start=300,dtype=f16",
+        "linear:m=3,n=9,layout=padded/offset/transposed/stepped",
+    )
+    run = seatrial("check", "mlx:cpu", tmp_path / "run", cases=cases)
+    assert {record["status"] for record in run.of("check")} == {"pass"}, run.failures()
+    assert len(run.of("check")) == 19
+
+
+def test_what_mlx_lacks_is_unsupported(tmp_path):
+    cases = ("quantized_linear:format=q4_0", "expert_linear:dtype=f16")
+    other_format, no_kernel = seatrial("check", "mlx:cpu", tmp_path / "run", cases=cases).of("check")
+    assert (other_format["status"], no_kernel["status"]) == ("unsupported", "unsupported")
+    assert "only supports float32" in no_kernel["message"]
+
+
+def test_it_conforms_in_every_op():
+    done = python("-m", "seatrial.testing.conformance", "mlx:cpu")
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_a_users_kernels_are_checked_differentiated_and_timed(tmp_path):
+    file = tmp_path / "kernels.py"
+    file.write_text(KERNELS)
+    cases = ("softmax:dtype=bf16", "sdpa_backward:h=2,q=5,kv=9,d=8", "linear")
+    run = seatrial("bench", str(file), tmp_path / "run", cases=cases)
+    assert [record["status"] for record in run.of("check")] == ["pass", "pass", "wrong"]
+    assert all(record["metrics"]["device_us"] > 0 for record in run.of("bench")[:2])
+    assert run.of("bench")[0]["metrics"]["peak_bytes"] > 0
+
+    repro = python(tmp_path / "run" / run.of("check")[2]["details"]["repro"])
+    assert (repro.returncode, "Traceback" in repro.stderr) == (1, False)
