@@ -45,6 +45,11 @@ class Diagnosis:
         current = self.current
         if sighting.rule.level == "harmless":
             self.harmless = self.harmless or (sighting if sighting.rule.summary else None)
+        elif sighting.rule.level == "recovery":
+            if current and not current.process_died and sighting.line - current.last_line <= NEARBY_LINES:
+                current.fold(sighting)
+                current.status = Status.WARNING
+                self._close()
         elif sighting.rule.level == "warning":
             self.conclude(sighting)
         elif current is None or sighting.line - current.last_line > NEARBY_LINES:
@@ -79,12 +84,13 @@ class Diagnosis:
             self.open(sighting)
 
     def failed_overall(self, sighting: Sighting) -> None:
-        """Adds a closing line or exit status, which is a finding of its own only if nothing explains it."""
+        """Adds a closing line or an exit status, which is a finding only if nothing explains it."""
         earlier = chain(self._in_test.values(), self._failures.values())
-        if failure := self.current or next((one for one in earlier if one.status.failed), None):
-            failure.fold(sighting)
-        else:
+        failure = self.current or next((one for one in earlier if one.status.failed), None)
+        if failure is None:
             self.open(sighting)
+        elif sighting.details:
+            failure.fold(sighting)
 
     def begin_test(self, name: str) -> None:
         self.end_test(passed=False)
@@ -156,10 +162,13 @@ def _explains(later: Sighting, incident: Incident) -> bool:
     if incident.process_died:
         # Only the system can still speak of it, as dmesg does after "Killed".
         return later.rule.family == "process"
-    return lead.rank == 0 or _related(lead, later)
+    return lead.rank == 0 or (_related(lead, later) and lead.rule.phase in (None, later.rule.phase))
 
 
 def _follows(later: Sighting, lead: Sighting) -> bool:
-    if later.rule.level == "fatal":
-        return later.rule.cause == lead.rule.cause and _related(lead, later)
-    return later.rank == 0 or _related(lead, later)
+    """Whether a line is only the aftermath of an incident, and no failure of its own."""
+    if later.rank == 0:
+        return True
+    same_step = later.rule.phase is not None and later.rule.phase == lead.rule.phase
+    is_symptom = later.rule.level == "symptom" and (same_step or later.rule.cause == "device_lost")
+    return _related(lead, later) and (later.rule.cause == lead.rule.cause or is_symptom)

@@ -16,6 +16,8 @@ EVIDENCE_CHARACTERS = 600
 Signature = tuple[Rule, str, str]
 
 _LONG_LINE = 2000
+_QUOTED_SOURCE = re.compile(r"\d{1,6} {1,6}\| {2}|raise \w")
+"""Compilers' warnings and tracebacks quote code, and code holds the texts of errors that did not happen."""
 _DIGITS = re.compile(r"0x[0-9a-f]+|\d+")
 
 
@@ -54,6 +56,8 @@ def sight(rules: Iterable[Rule], line: int, text: str) -> list[Sighting]:
     """Tries rules, in order of precedence, on a line without its prefix. The first to match has the line."""
     lowered = fold(text)
     if len(text) <= _LONG_LINE:
+        if text.endswith(");") or _QUOTED_SOURCE.match(text):
+            return []
         for rule in rules:
             if (start := rule.find(lowered)) >= 0:
                 return [Sighting(rule, line, text, start, *rule.facts(text))]

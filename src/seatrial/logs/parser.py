@@ -1,6 +1,7 @@
 """Reads one log as it comes, and gives its results at once and its findings at the end."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ NOT_RECOGNISED = "not_recognised"
 
 _FLOOD_LINES = 64
 """After this many lines that differ only in their digits, more of them are counted and not read."""
+_USUAL_KEYWORDS = 16
 _REMEMBERED = 4096
 _REMEMBERED_BYTES = 1024
 _SHOWN_OUTPUT_LINES = 20
@@ -37,18 +39,13 @@ class Vocabulary:
                 owners.setdefault(phrase.keyword, (set(), set()))[1].add(index)
         self.keywords = Keywords(list(owners))
         self._owners = list(owners.values())
-        self._known: dict[frozenset[int], tuple[frozenset[int], list[Rule]]] = {}
+        self.owners = lru_cache(_REMEMBERED)(self._find_owners)
 
-    def owners(self, keywords: Sequence[int]) -> tuple[frozenset[int], list[Rule]]:
+    def _find_owners(self, keywords: tuple[int, ...]) -> tuple[frozenset[int], list[Rule]]:
         """The readers, by index, and the rules that these keywords call for."""
-        key = frozenset(keywords)
-        if key not in self._known:
-            if len(self._known) >= _REMEMBERED:
-                self._known.clear()
-            readers = frozenset(index for word in key for index in self._owners[word][0])
-            rules = sorted({index for word in key for index in self._owners[word][1]})
-            self._known[key] = readers, [self._rules[index] for index in rules]
-        return self._known[key]
+        readers = frozenset(index for word in keywords for index in self._owners[word][0])
+        rules = sorted({index for word in keywords for index in self._owners[word][1]})
+        return readers, [self._rules[index] for index in rules]
 
 
 class LogParser:
@@ -78,6 +75,8 @@ class LogParser:
         return [printable(text[-500:]) for text in self._scanner.recent() if text.strip()][-_SHOWN_OUTPUT_LINES:]
 
     def _read(self, line: int, raw: bytes, keywords: tuple[int, ...]) -> None:
+        if len(keywords) > _USUAL_KEYWORDS:
+            keywords = tuple(sorted(set(keywords)))
         wanted, rules = self._vocabulary.owners(keywords)
         text = None
         if wanted or self._scanner.every_line:
@@ -96,9 +95,9 @@ class LogParser:
         diagnosis = self.reading.diagnosis
         if self._floods_step != self.reading.steps or len(self._floods) >= _REMEMBERED:
             self._floods, self._floods_step = {}, self.reading.steps
-        key = (raw.translate(None, b"0123456789"), keywords)
-        seen, signatures = self._floods.get(key, (0, []))
-        if seen >= _FLOOD_LINES:
+        key = (raw[: _REMEMBERED_BYTES + 1].translate(None, b"0123456789"), keywords)
+        seen, signatures = self._floods.get(key) or (0, [])
+        if seen >= _FLOOD_LINES and len(raw) <= _REMEMBERED_BYTES:
             for signature in signatures:
                 diagnosis.see_again(signature, line)
             return
@@ -185,4 +184,4 @@ def _device_at(reading: Reading, line: int) -> Device | None:
 
 
 def _quote(sighting: Sighting) -> dict[str, Any]:
-    return {"line": sighting.line, "evidence": sighting.evidence, "summary": sighting.rule.summary}
+    return {"line": sighting.line, "evidence": sighting.evidence, "cause": sighting.rule.cause}

@@ -8,12 +8,13 @@ _PREFIX = re.compile(
     "(?:"
     + "|".join(
         (
-            r"[\s>\ufeff]+",  # Indentation and Markdown quotes.
+            r"[\s>▸\ufeff]++",  # Indentation, Markdown's quotes and fastlane's mark.
             rf"[^\t]{{1,200}}\t[^\t]{{1,200}}\t\ufeff?(?={_DATE_TIME})",  # `gh run view --log`: job and step.
             rf"\d\d-\d\d {_CLOCK} +\d+ +\d+ [VDIWEF] [^:]{{0,60}}: ",  # logcat
             r"[VDIWEF]/[\w.-]{1,40} *(?:\( *\d+\))?: ",  # logcat's brief form
             rf"(?:{_DATE_TIME}|(?:[A-Z][a-z][a-z] [ \d]\d )?{_CLOCK})(?::| \|| -)?(?= |$)",
-            r"[\w.-]{1,60}\[\d+:[0-9a-fx]+\] ",  # NSLog's process and thread
+            r"(?:[\w.-]{1,60} )?[\w.-]{1,60}\[\d+(?::[0-9a-fx]+\]|\]:) ",  # NSLog's and syslog's process
+            r"\([\w .-]{0,60}pid=\d+[^()]{0,40}\) ",  # Ray and vLLM
             r"\[[^\[\]]{1,60}\]:?(?= |$)",  # A tag, a rank, or a time in brackets.
             r"##\[\w{1,12}\]",  # GitHub's and Azure's annotations
             r"#\d{1,4} \d{1,6}\.\d{1,3} ",  # docker build

@@ -70,7 +70,7 @@ class Rule(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, eq=False, d
     unless: list[str] = []
     read: list[str] = []
     numbers: dict[str, Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]] = {}
-    level: Literal["fatal", "symptom", "warning", "harmless"] = "fatal"
+    level: Literal["fatal", "symptom", "warning", "recovery", "harmless"] = "fatal"
     cause: Annotated[str, msgspec.Meta(pattern="^[a-z][a-z0-9_]*$")] = "unknown"
     status: Literal["wrong", "error", "crash", "hang", "oom", "misfit"] | None = None
     phase: str | None = None
@@ -93,7 +93,7 @@ class Rule(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, eq=False, d
 
     @cached_property
     def verdict(self) -> Status:
-        if self.level in ("warning", "harmless"):
+        if self.level not in ("fatal", "symptom"):
             return Status.WARNING
         return Status(self.status) if self.status else _STATUS_OF_CAUSE.get(self.cause, Status.ERROR)
 
@@ -151,7 +151,7 @@ def _read_table(path: Path) -> list[Rule]:
 def _problem(rule: Rule) -> str | None:
     if not rule.match:
         return "it has no `match`"
-    if not rule.summary and rule.level != "harmless":
+    if not rule.summary and rule.level not in ("harmless", "recovery"):
         return "it has no `summary`"
     for text, phrase in zip(rule.match, rule.phrases, strict=True):
         if "\n" in text or "\r" in text:
@@ -179,5 +179,5 @@ def load_rules(tables: Iterable[Path] = ()) -> list[Rule]:
             if problem := _problem(rule):
                 raise UsageError(f"cause {position} of {path} is not valid: {problem}.")
             rules.append(rule)
-    levels = ("harmless", "warning", "fatal", "symptom")
+    levels = ("harmless", "recovery", "warning", "fatal", "symptom")
     return rules + sorted(_built_in(), key=lambda rule: (levels.index(rule.level), rule.cause == "unknown"))

@@ -2,6 +2,7 @@
 
 import codecs
 import re
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 
 from ahocorasick_rs import BytesAhoCorasick, Implementation
@@ -104,21 +105,19 @@ class Scanner:
         self._block = block
         folded = block.translate(_FOLD)
         hits = self._keywords.find(folded)
+        words, starts, ends = zip(*hits, strict=True) if hits else ((), (), ())
         size, total = len(block), len(hits)
         position = counted = index = 0
         while position < size and (index < total or self.every_line):
-            start = position if self.every_line else folded.rfind(b"\n", position, hits[index][1]) + 1 or position
+            start = position if self.every_line else folded.rfind(b"\n", position, starts[index]) + 1 or position
             end = folded.find(b"\n", start)
             if end < 0:
                 end = size
-            position, first = end + 1, index
-            while index < total and hits[index][1] <= end:
-                index += 1
+            position, first, index = end + 1, index, bisect_right(ends, end, index)
             if start < end:
                 self._count(counted, start)
                 self._position = counted = start
-                found = tuple([hit[0] for hit in hits[first:index]])
-                yield (self._newlines or self._returns) + 1, block[start:end], found
+                yield (self._newlines or self._returns) + 1, block[start:end], words[first:index]
         self._count(counted, size)
         self._earlier = (self._earlier + block[-_RECENT_BYTES:])[-_RECENT_BYTES:]
         self._block, self._position = b"", 0

@@ -10,14 +10,14 @@ from typing import TextIO
 
 from seatrial.core.record import Record, Status
 from seatrial.core.text import printable
-from seatrial.core.units import figure, plural, size
+from seatrial.core.units import plural
 from seatrial.results.tally import Exit, Tally
 
 WIDTH = 120
 SHOWN_FAILURES = 5
 SHOWN_WARNINGS = 4
 SHOWN_RESULTS = 12
-SHOWN_AFTERMATH = 2
+SHOWN_AFTERMATH = 3
 SHOWN_OUTPUT_LINES = 5
 SHOWN_UNRECOGNISED = 5
 
@@ -35,6 +35,8 @@ class _Row:
 
     @property
     def status(self) -> Status:
+        if self.measured and self.verdict and self.verdict.status is Status.UNKNOWN:
+            return self.measured.status
         return (self.verdict or self.measured or self.rounds[0]).status
 
     def add(self, record: Record) -> None:
@@ -53,7 +55,8 @@ class _Row:
         elif self.rounds:
             notes.append(_spell_rounds(self.rounds))
         if self.verdict and self.verdict.status.failed and self.verdict.op is None:
-            notes.append(f"Then: {self.verdict.cause}." if notes else "")
+            # The finding above gives the reason in full.
+            notes.append("It never ended." if self.verdict.details.get("ended") is False else "")
         elif self.verdict and self.verdict.status is not Status.PASS:
             notes.append(self.verdict.message)
         return [note for note in notes if note]
@@ -150,19 +153,18 @@ class _Account:
 def _spell_device(record: Record) -> str:
     parts = [record.device or "", *record.details.get("facts", {}).values()]
     if working_set := record.metrics.get("working_set_bytes"):
-        parts.append(f"working set {working_set / (1 << 20):.0f} MiB" if working_set >= 1 << 20 else size(working_set))
+        parts.append(f"working set {working_set / (1 << 20):.0f} MiB")
     return ", ".join(parts)
 
 
 def _spell_finding(title: str, record: Record, brief: bool = False) -> list[str]:
     details = record.details
-    times = f" {figure(details['count'])} times" if "count" in details else ""
-    tests, passed_in = details.get("tests", []), details.get("passed_in")
-    if passed_in:
-        note = f" Line {details['line']}{f' and on,{times},' if times else ','} {'also ' if len(tests) > 1 else ''}in a test that passed."
-    else:
-        note = f" Line {details['line']}." if brief else f" Seen{times}." if times else ""
-    lines = _wrap(f"{title}: {record.message}{note}", "", "   ")
+    tests = details.get("tests", [])
+    notes = [f"line {details['line']}"] if brief else []
+    notes += [f"{details['count']:,} times"] if "count" in details else []
+    if "passed_in" in details and record.cause != "drift":
+        notes.append(f"{'also ' if len(tests) > 1 else ''}in a test that passed")
+    lines = _wrap(f"{title}: {record.message}" + (f" [{'; '.join(notes)}]" if notes else ""), "", "   ")
     if brief:
         return lines
     if len(tests) > 1:
@@ -176,8 +178,10 @@ def _spell_finding(title: str, record: Record, brief: bool = False) -> list[str]
     else:
         lines += _quote(details["line"], details.get("evidence", ""), 3)
     aftermath = details.get("aftermath", [])
-    for item in aftermath[:SHOWN_AFTERMATH]:
-        lines.append(_shorten(f"     with line {item['line']}: {item['evidence']}"))
+    telling = sorted(aftermath, key=lambda item: item["cause"] == "unknown")[:SHOWN_AFTERMATH]
+    for item in sorted(telling, key=lambda item: item["line"]):
+        when = "after" if item["line"] < details["line"] else "then"
+        lines.append(_shorten(f"     {when} line {item['line']}: {item['evidence']}"))
     if "stack" in details:
         lines.append(_shorten("   stack: " + " < ".join(details["stack"].splitlines())))
     return lines + (_wrap(f"Try: {details['advice']}", "   ", "        ") if details.get("advice") else [])
@@ -186,7 +190,13 @@ def _spell_finding(title: str, record: Record, brief: bool = False) -> list[str]
 def _quote(line: int, evidence: str, most_lines: int) -> list[str]:
     text = f"line {line}: {evidence}"
     return textwrap.wrap(
-        text, WIDTH, initial_indent="   ", subsequent_indent="     ", max_lines=most_lines, placeholder=" ..."
+        text,
+        WIDTH,
+        initial_indent="   ",
+        subsequent_indent="     ",
+        max_lines=most_lines,
+        placeholder=" ...",
+        break_on_hyphens=False,
     )
 
 

@@ -72,6 +72,7 @@ _ENDINGS = (
         Rule(
             level="symptom",
             cause="illegal_address",
+            family="process",
             summary="the app made a bad memory access on the host",
             advice="Read the crashed thread's frames. An address near 0 is often an allocation that failed unchecked.",
         ),
@@ -81,7 +82,7 @@ _ENDINGS = (
 _SYSTEM = r"((?:iPhone OS|iOS|iPadOS|macOS|Mac OS X|visionOS) [\d.]{1,12})"
 _HARDWARE = re.compile(r'(?:Hardware Model: +|"(?:modelCode|product)" ?: ?")([A-Za-z]{1,20}\d{1,3},\d{1,3})')
 _OS = re.compile(rf'(?:OS Version: +|"(?:os_version|train|build)" ?: ?"){_SYSTEM}')
-_PROCESS = re.compile(r'^Process: +(.{1,100}?) \[\d|"procName" ?: ?"([^"]{1,100})"')
+_PROCESS = re.compile(r'(?<!Parent )Process: {1,40}+(.{1,100}?) \[\d|"procName" ?: ?"([^"]{1,100})"')
 _TEXT_FIELD = re.compile(
     r"(?:Exception (?:Type|Subtype|Codes|Note|Message)|Termination (?:Reason|Description)): +(.{1,300})"
 )
@@ -90,7 +91,7 @@ _JSON_PART = re.compile(r'"(?:type|signal|subtype|namespace|code|indicator)" ?: 
 _EXCEPTION = re.compile(r"EXC_[A-Z_]{1,30}")
 _SIGNAL = re.compile(r"SIG[A-Z]{3,6}")
 _CRASHED_THREAD = re.compile(r"Thread \d+ Crashed")
-_FRAME = re.compile(r"\d{1,3} +\S.{0,80}?\s0x[0-9a-f]{1,16} (.{1,200})")
+_FRAME = re.compile(r"\s0x[0-9a-f]{1,16} (.{1,200})")
 _SYMBOL = re.compile(r'"symbol" ?: ?"([^"]{1,200})"')
 _REPORT_LINES = 400
 _FRAMES = 12
@@ -130,24 +131,25 @@ class CrashReport(Reader):
         self._system: str | None = None
 
     def read(self, line: int, text: str) -> None:
-        if text.startswith("Incident Identifier:") or '"bug_type"' in text:
-            if self._crash.fields and (text[0] in "I{"):
+        if "Incident Identifier:" in text or '"bug_type"' in text:
+            # An .ips file gives its type twice: in its first line, which is a whole object, and in its body.
+            if "Incident" in text or text.endswith("}"):
                 self.finish()
             self.follow = _REPORT_LINES
         crash = self._crash
         self._system = _read_device(self.reading, line, text[:4000], self._system)
-        if found := _PROCESS.search(text):
+        if not crash.process and (found := _PROCESS.search(text)):
             crash.process = found[1] or found[2]
-        if found := _TEXT_FIELD.match(text):
-            if text.startswith("Exception Type") and _EXCEPTION.search(crash.fields):
+        if found := _TEXT_FIELD.search(text, 0, 600):
+            if found[0].startswith("Exception Type") and _EXCEPTION.search(crash.fields):
                 self.finish()
             self._add(line, text, found[1])
         elif '"' in text or crash.in_object:
             self._read_json(line, text)
-        elif _CRASHED_THREAD.match(text):
+        elif _CRASHED_THREAD.search(text, 0, 200):
             crash.in_thread = not crash.frames
         elif crash.in_thread:
-            frame = _FRAME.match(text)
+            frame = _FRAME.search(text, 0, 600)
             crash.frames += [frame[1]] if frame else []
             crash.in_thread = bool(frame) and len(crash.frames) < _FRAMES
         if self._crash.fields and not self.follow:
@@ -181,7 +183,9 @@ class CrashReport(Reader):
         )
         rule = next(known, _CRASHED)
         # Other programs log JSON with an "exception" too.
-        if not exception and not (rule is not _CRASHED and crash.evidence.startswith("Termination")):
+        if not exception and not (
+            "Termination Reason" in crash.evidence and (rule is not _CRASHED or "signal" in fields)
+        ):
             return
         how = " ".join(found[0] for found in (exception, signal) if found)
         details = {"stack": printable("\n".join(crash.frames))} if crash.frames else {}
@@ -191,7 +195,9 @@ class CrashReport(Reader):
         (diagnosis.died if rule is _CRASHED else diagnosis.see)(sighting)
 
 
-_JETSAM_TOKEN = re.compile(r'"(name|reason|rpages|pageSize|largestProcess)" ?: ?"?([^",}]{1,100})|"(frontmost)"|([{}])')
+_JETSAM_TOKEN = re.compile(
+    r'"(name|reason|rpages|pageSize|largestProcess)" ?: ?"?([^",}]{1,100})|"(frontmost|daemon)"|([{}])'
+)
 _JETSAM_ROW = re.compile(r"(\S.{0,60}?) +<[0-9a-f-]{32,36}> +(\d{1,12}) [^\[]{0,80}\[([a-z-]{4,40})\](.{0,80})")
 _PAGE_SIZE = re.compile(r"Page Size: +(\d{1,6})")
 _ROUTINE_REASONS = ("idle-exit", "long-idle-exit", "vnode-limit")
@@ -205,7 +211,7 @@ class _Process:
     name: str = "a process"
     reason: str = ""
     pages: int = 0
-    in_front: bool = False
+    states: str = ""
 
 
 class JetsamReport(Reader):
@@ -232,12 +238,12 @@ class JetsamReport(Reader):
     def read(self, line: int, text: str) -> None:
         if '"product"' in text or '"build"' in text:
             _read_device(self.reading, line, text[:4000], None)
-        if found := _PAGE_SIZE.match(text):
+        if found := _PAGE_SIZE.search(text, 0, 200):
             self._page_bytes = int(found[1])
         elif text.startswith("Largest process:"):
             self._name_largest(line, text.partition(":")[2].strip()[:100])
         elif "> " in text and (found := _JETSAM_ROW.match(text)):
-            self._note(_Process(line, found[1], found[3], int(found[2]), "frontmost" in found[4]))
+            self._note(_Process(line, found[1], found[3], int(found[2]), found[4]))
         elif self.follow or any(key in text for key in ('"rpages"', '"largestProcess"', '"pageSize"')):
             for token in _JETSAM_TOKEN.finditer(text):
                 self._take(line, token)
@@ -250,7 +256,7 @@ class JetsamReport(Reader):
             self._note(self._nesting.pop())
             self._nesting = self._nesting or [_Process()]
         elif token[3]:
-            process.in_front = True
+            process.states = token[3]
         elif key == "name":
             process.name = value
         elif key == "reason":
@@ -276,16 +282,19 @@ class JetsamReport(Reader):
             self._note(process)
         largest_line, largest = self._largest or (0, "")
         kills = [process for process in self._killed if process.reason not in _ROUTINE_REASONS]
-        # Daemons and suspended apps are killed to make room. What counts is the app in front, or the largest.
-        telling = [process for process in kills if process.in_front or process.name == largest or not largest]
-        for process in telling or [process for process in kills if process.reason == "per-process-limit"]:
+        told = False
+        # Daemons and suspended apps are killed to make room all the time.
+        for process in kills:
+            over_own_limit = process.reason == "per-process-limit" and "daemon" not in process.states
+            if not (over_own_limit or "frontmost" in process.states or process.name == largest):
+                continue
             metrics: Metrics = {"resident_pages": process.pages}
             if self._page_bytes:
                 metrics["resident_bytes"] = process.pages * self._page_bytes
             evidence = f'"name": "{process.name}", "reason": "{process.reason}", "rpages": {process.pages}'
             subject = f"{process.name}, for {process.reason}"
             self.reading.diagnosis.see(Sighting(_JETSAM, process.line, evidence, metrics=metrics, subject=subject))
-            largest = ""
-        if largest:
+            told = True
+        if largest and not told:
             self.reading.conclude(_JETSAM_OF_OTHERS, largest_line, f"Largest process: {largest}")
         self._largest, self._nesting, self._killed = None, [_Process()], []

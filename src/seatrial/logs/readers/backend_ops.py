@@ -42,7 +42,7 @@ _RATE = re.compile(rf"({NUMBER}) ([kMGT])(FLOPS|B/s)")
 _START = re.compile(r"Testing \d{1,3} (?:devices|backends)$")
 _BACKEND = re.compile(r"Backend \d{1,3}/\d{1,3}(?:: | \()([\w.:-]{1,60})")
 _STATUS = re.compile(r"Backend ([\w.:-]{1,60}): .{0,12}(OK|FAIL)")
-_SUMMARY = re.compile(r"(\d{1,9})/(\d{1,9}) (tests|backends) passed$")
+_SUMMARY = re.compile(r"(?<!\S)(\d{1,9})/(\d{1,9}) (tests|backends) passed$")
 _UNSUPPORTED_ON = re.compile(r"not supported \[([\w.:-]{1,60})")
 _SCALES = {"k": 1e3, "M": 1e6, "G": 1e9, "T": 1e12}
 _FOLLOWED_LINES = 50
@@ -108,7 +108,7 @@ class BackendOps(Reader):
             before = text[: this.start()] if this is found[0] else ""
             after = text[this.end() : following.start() if following else None]
             self._open = _Case(this[1], this[2], line, f"{before} {after}")
-            if not self._judge(line, text):
+            if not self._judge(line, text) and self.reading.test is None:
                 self.reading.begin_test(f"{this[1]}:{this[2]}")
                 self.running = True
         return True
@@ -167,7 +167,7 @@ class BackendOps(Reader):
 
     def _record_death(self, case: _Case) -> None:
         self._open = None
-        if failure := self.reading.end_test(passed=False):
+        if self.reading.test == printable(case.name) and (failure := self.reading.end_test(passed=False)):
             self._record(case, "check", failure.status, sentence(failure.summary), cause=failure.lead.rule.cause)
         else:
             self._record(case, "check", Status.UNKNOWN, "The log does not give its verdict.")
@@ -190,20 +190,21 @@ class BackendOps(Reader):
 
     def _read_frame(self, line: int, text: str) -> bool:
         """The lines around the cases."""
-        if _START.match(text):
+        text = text[:400]
+        if _START.search(text):
             self._abandon(line, text)
             self._close_run()
             self.running = self._from_start = True
-        elif found := _BACKEND.match(text):
+        elif found := _BACKEND.search(text):
             self._abandon(line, text)
             self._backend, self._ran_here, self._unsupported_here = found[1], 0, 0
             self.reading.device = None
-        elif text.startswith("Device description: "):
-            self.reading.use_device(text.partition(": ")[2], line)
-        elif found := _STATUS.match(text):
+        elif name := text.partition("Device description: ")[2]:
+            self.reading.use_device(name, line)
+        elif found := _STATUS.search(text):
             if found[2] == "FAIL":
                 self.reading.diagnosis.failed_overall(Sighting(verdicts.REPORTED_FAILURE, line, text))
-        elif found := _SUMMARY.match(text):
+        elif found := _SUMMARY.search(text):
             self._abandon(line, text)
             self._read_summary(line, text, int(found[1]), int(found[2]), found[3])
         else:
@@ -244,12 +245,10 @@ class BackendOps(Reader):
             return True
         if self._header is None:
             return False
-        # Newer versions print a case's faults on the same line, before its row.
-        quoted = text.endswith('"') and '","' in text
-        row = self._header.row(text[text.find('"') :] if quoted else text)
+        row = self._header.row(text)
         supported = row.get("supported", "").lower()
         if supported not in ("0", "1", "true", "false"):
-            if text.startswith('"') and self.reading.scanner.at_cut_end and self.follow:
+            if (text.startswith('"') or '","' in text) and self.reading.scanner.at_cut_end and self.follow:
                 self.reading.conclude(verdicts.STOPPED_SHORT, line, text, subject="test-backend-ops")
             return False
         case, problem = _Case(row["op_name"][:64], row["op_params"], line, ""), row.get("error_message", "")

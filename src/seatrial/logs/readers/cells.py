@@ -15,6 +15,9 @@ def cells(text: str, delimiter: str) -> list[str]:
         return text.split()
     if text.count('"') % 2:
         return []
+    # In a row that is all quoted, what stands before the first quote is a prefix, or another message.
+    if text.endswith('"') and f'"{delimiter}"' in text and f'{delimiter}"' not in text[: text.find('"') + 1]:
+        text = text[text.find('"') :]
     try:
         return [cell.strip() for cell in next(csv.reader([text], delimiter=delimiter, skipinitialspace=True), [])]
     except csv.Error:

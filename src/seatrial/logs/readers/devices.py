@@ -149,7 +149,8 @@ class Pipelines(Reader):
         self._seen.add(key)
         if threads < _FULL_THREADGROUP:
             self._pressed.append((threads, line, kernel, found[0]))
-        metrics = {"max_threads": threads, "subgroup_threads": int(found[3])}
+        # A width that is no SIMD group's was cut off.
+        metrics = {"max_threads": threads} | ({"subgroup_threads": int(found[3])} if int(found[3]) >= 8 else {})
         message = f"It loaded, and takes up to {threads} threads a threadgroup."
         self.reading.record("preflight", Status.PASS, line, message, backend="ggml:Metal", case=kernel, metrics=metrics)
 

@@ -71,6 +71,7 @@ class LlamaBench(Reader):
         """Those of the JSON object that is being read."""
         self._key: str | None = None
         self._in_list = False
+        self._prefix_words = 0
         self._samples_ns: list[float] = []
         self._awaits: str | None = None
         """What would close the output that has begun: `build`, `]` or a first `row`."""
@@ -133,30 +134,32 @@ class LlamaBench(Reader):
             if self._opens_array(text[:opening]):
                 self._begin("]")
             self._fields, self._samples_ns, self._in_list = {}, [], False
+            self._prefix_words = len(text[:opening].rstrip("[{ ").split())
             text = text[opening:]
-        elif self._fields is None:
+        elif self._prefix_words:
+            text = self._past_prefix(text)
+        if self._fields is None:
             if self._awaits == "]" and text.lstrip(",} ") == "]":
                 self._awaits = None
                 return True
             return False
-        elif not text.startswith(('"', "]", "}")) and not (self._in_list and text[:1].isdigit()):
+        if not text.startswith(('"', "]", "}")) and not (self._in_list and text[:1].isdigit()):
             return False
         for token in _TOKEN.finditer(text):
             self._take(line, text, token)
         return True
 
+    def _past_prefix(self, text: str) -> str:
+        """A prefix that nothing knows has as many words on each line as on the object's first."""
+        words = text.split(None, self._prefix_words)
+        return words[-1] if len(words) > self._prefix_words and not text.startswith(('"', "]", "}")) else text
+
     def _opens_array(self, before: str) -> bool:
-        if before.replace(" ", "").endswith("[{"):
-            return True
-        if before.strip():
-            return False
+        if "{" in before:
+            return before.replace(" ", "").endswith("[{")
         # Under a terminal, the program's own log stands between the bracket and the first object.
-        marks = [
-            text.rstrip()[-1]
-            for text in self.reading.scanner.recent()
-            if text.split()[-1:] in (["["], ["]"], ["},"], ["}"], [","])
-        ]
-        return marks[-1:] == ["["]
+        last_words = (text.split()[-1] for text in reversed(self.reading.scanner.recent()) if text.strip())
+        return next((word for word in last_words if word in ("[", "]", "},", "}", ",")), None) == "["
 
     def _take(self, line: int, text: str, token: re.Match[str]) -> None:
         mark = token["mark"]

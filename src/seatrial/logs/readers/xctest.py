@@ -34,6 +34,8 @@ _VALUES = re.compile(r"values: \[([^\[\]]*)\]")
 _VALUE = re.compile(NUMBER)
 _TOP_SUITE = re.compile(r"Test Suite '(?:All|Selected) tests' (started|passed|failed)")
 _EXECUTED = re.compile(r"Executed (\d{1,9}) tests?, with (?:\d{1,9} tests? skipped and )?(\d{1,9}) failures?")
+# Swift Testing runs beside XCTest, which then says that it executed 0 tests.
+_SWIFT_TESTING = re.compile(r"Test run with (\d{1,9}) tests?(?: in \d{1,9} suites?)? (passed|failed)")
 _CLOSING = re.compile(r"\*\* (?:TEST|TEST EXECUTE|TEST BUILD|BUILD) (SUCCEEDED|FAILED) \*\*")
 # ExecuTorch's benchmark app puts the model, the system and the phone into each test's name.
 _MODEL = re.compile(r"test_(?:forward|load|generate)_(\w+?)_pte(?:_|$)")
@@ -72,7 +74,10 @@ class _Test:
 
 
 class XCTest(Reader):
-    keywords = ("test case '", " tests' ", "executed ", "restarting after unexpected exit", "succeeded **", "failed **")
+    keywords = (
+        *("test case '", " tests' ", " test, with ", " tests, with ", "test run with "),
+        *("restarting after unexpected exit", "succeeded **", "failed **"),
+    )
 
     def __init__(self, reading: Reading) -> None:
         super().__init__(reading)
@@ -99,6 +104,12 @@ class XCTest(Reader):
                 diagnosis.failed_overall(Sighting(verdicts.REPORTED_FAILURE, line, text))
             self._cases += int(found[1])
             self._none_executed = Sighting(verdicts.NOTHING_RAN, line, text)
+        elif found := _SWIFT_TESTING.search(text):
+            self._cases += int(found[1])
+            if found[2] == "failed":
+                diagnosis.failed_overall(Sighting(verdicts.REPORTED_FAILURE, line, text))
+            elif int(found[1]):
+                self.reading.record("check", Status.PASS, line, f"{found[0]}.", backend="xctest", case="Swift Testing")
         elif found := _CLOSING.search(text):
             self._abandon(line, text)
             self.running = self._from_start = False
@@ -176,8 +187,10 @@ class XCTest(Reader):
         self.running = self._from_start
         shared = {"backend": "executorch" if model else "xctest", "case": test.name, "model": model}
         if failure:
-            message = sentence(failure.summary)
-            reading.record("check", failure.status, line, message, cause=failure.lead.rule.cause, **shared)
+            message, ended = sentence(failure.summary), {"ended": event is not None}
+            reading.record(
+                "check", failure.status, line, message, cause=failure.lead.rule.cause, details=ended, **shared
+            )
         elif event == "passed":
             took = {} if seconds is None else {"test_us": tidy(round(seconds * 1e6, 3))}
             message = "XCTest passed it" + ("." if seconds is None else f" in {seconds:g} s.")

@@ -1,0 +1,191 @@
+"""Causes: what the table knows, how lines fold into findings, and what a user can add."""
+
+import pytest
+from tool_logs import METAL, REGISTERS, findings, observer, of_kind, read
+
+from seatrial.core.errors import UsageError
+from seatrial.logs.causes import explain
+from seatrial.logs.parser import Vocabulary
+from seatrial.logs.rules import load_rules
+
+ABORTED = "Execution of the command buffer was aborted due to an error during execution. "
+VICTIM = "Discarded (victim of GPU error/recovery) (00000005:kIOGPUCommandBufferCallbackErrorInnocentVictim)"
+BOTH = ("required_bytes", "limit_bytes")
+
+MESSAGES = [
+    (REGISTERS, "registers", {}),
+    ("Threadgroup memory size (40960) exceeds the maximum threadgroup memory allowed (32768)", "shared_memory", (40960, 32768)),
+    ("-[MTLDebugComputeCommandEncoder setThreadgroupMemoryLength:atIndex:]:5: failed assertion `length(20000) must be <= 16384.'", "shared_memory", (20000, 16384)),
+    ("failed assertion `(threadsPerThreadgroup.width(1024))(1024) must be <= 448. (kernel threadgroup size limit)'", "thread_limit", {"required_threads": 1024, "limit_threads": 448}),
+    ("-[MTLDebugDevice newBufferWithLength:options:]:6: failed assertion `newBufferWith*:length 0x20000000 must not exceed 256 MB.'", "buffer_too_large", {"limit_bytes": 256 << 20}),
+    (ABORTED + "Caused GPU Timeout Error (00000002:kIOGPUCommandBufferCallbackErrorTimeout)", "device_timeout", {}),
+    (ABORTED + "Caused GPU Hang Error (IOAF code 3)", "device_timeout", {}),
+    (ABORTED + "Ignored (for causing prior/excessive GPU errors) (IOAF code 4)", "device_lost", {}),
+    (ABORTED + VICTIM, "device_lost", {}),
+    (ABORTED + "(00000006:kIOGPUCommandBufferCallbackErrorBackgroundExecutionNotPermitted)", "background_execution", {}),
+    ("[METAL] Command buffer execution failed: Insufficient Memory (00000008:kIOGPUCommandBufferCallbackErrorOutOfMemory)", "out_of_memory", {}),
+    (ABORTED + "Caused GPU Address Fault Error (0000000b:kIOGPUCommandBufferCallbackErrorPageFault)", "illegal_address", {}),
+    (ABORTED + "Impacting Interactivity (0000000e:kIOGPUCommandBufferCallbackErrorImpactingInteractivity)", "device_timeout", {}),
+    (ABORTED + "Internal Error (00000001:Internal Error)", "unknown", {}),
+    ('Invalid device load at offset 4096, executing kernel function: "softmax"', "illegal_address", {"offset_bytes": 4096}),
+    ("-[MTLSimDevice newHeapWithDescriptor:]:9: failed assertion `MTLStorageModePrivate is required for heaps'", "missing_feature", {}),
+    ("-[MTLDebugComputeCommandEncoder setBuffer:]:8: failed assertion `offset must be a multiple of 4'", "api_misuse", {}),
+    ("RuntimeError: Failed to start capture: Capture layer is not inserted.", "capture_disabled", {}),
+    ("RuntimeError: MPS backend out of memory (MPS allocated: 1.00 GiB). Tried to allocate 256 MiB on private pool.", "out_of_memory", {"required_bytes": 256 << 20, "allocated_bytes": 1 << 30}),
+    ("Thread 1: EXC_RESOURCE (RESOURCE_TYPE_MEMORY: high watermark memory limit exceeded) (limit=3072 MB)", "out_of_memory", {"limit_bytes": 3 << 30}),
+    ("[  81.5] Out of memory: Killed process 77 (llama-cli) total-vm:9kB, anon-rss:2048kB", "out_of_memory", {"resident_bytes": 2 << 20}),
+    ("03-01 09:00:00.000  500  500 I lowmemorykiller: Kill 'a.bench' (9), uid 1, oom_score_adj 0 to free 1024kB rss", "out_of_memory", {"resident_bytes": 1 << 20}),
+    ("  what():  std::bad_alloc", "out_of_memory", {}),
+    ("vk::Device::allocateMemory: ErrorOutOfDeviceMemory", "out_of_memory", {}),
+    ("vkQueueSubmit failed: VK_ERROR_DEVICE_LOST", "device_lost", {}),
+    ("Validation Error: [ VUID-vkCmdDispatch-groupCountX-00386 ] groupCountX (70000) exceeds", "thread_limit", {}),
+    ("RuntimeError: CUDA error: misaligned address", "illegal_address", {}),
+    ("RuntimeError: CUDA error: device-side assert triggered", "device_lost", {}),
+    ("CUDA error: too many resources requested for launch", "registers", {}),
+    ("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 1,50 GiB.", "out_of_memory", {"required_bytes": 3 << 29}),
+    ("Memory access fault by GPU node-1 (Agent handle: 0x55) on address 0x7f00.", "illegal_address", {}),
+    ("[drm:amdgpu_job_timedout [amdgpu]] *ERROR* ring comp_1.1.0 timeout, signaled seq=1, emitted seq=2", "device_timeout", {}),
+    ("ROCm error: invalid device function", "missing_kernel", {}),
+    ("OutOfResources: out of resource: shared memory, Required: 131072, Hardware limit: 101376.", "shared_memory", (131072, 101376)),
+    ("ggml_new_object: not enough space in the context's memory pool (needed 2000, available 1024)", "out_of_memory", (2000, 1024)),
+    ("ggml/src/ggml.c:99: GGML_ASSERT(ggml_can_mul_mat(a, b)) failed", "unknown", {}),
+    ("E 00:00:01.0 executorch:method.cpp:1] Backend XnnpackBackend is not registered.", "missing_kernel", {}),
+    ("Memory allocation failed: 4096B requested (adjusted for alignment), 128B available", "out_of_memory", (4096, 128)),
+    ("[metal::malloc] Attempting to allocate 9000 bytes which is greater than the maximum allowed buffer size of 4096 bytes.", "buffer_too_large", (9000, 4096)),
+    ("Buffer size 300000000 is greater than the maximum buffer size (268435456)", "buffer_too_large", (300000000, 268435456)),
+    ("Buffer binding 0 range 200 exceeds `max_*_buffer_binding_size` limit 128", "buffer_too_large", (200, 128)),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize(("line", "cause", "metrics"), MESSAGES)
+def test_a_runtimes_message_gives_its_cause_and_numbers_to_triage_and_the_supervisor(line, cause, metrics):
+    metrics = metrics if isinstance(metrics, dict) else dict(zip(BOTH, metrics, strict=True))
+    (finding,) = read(f"starting\n{line}\n")
+    assert (finding.status.failed, finding.cause, finding.metrics, finding.details["line"]) == (True, cause, metrics, 2)
+    explanation = explain(line)
+    assert (explanation.cause, explanation.metrics, explanation.advice) == (cause, metrics, finding.details["advice"])
+
+
+def test_every_phrase_of_the_table_reaches_a_rule_of_its_own_cause():
+    for rule in load_rules():
+        assert rule.source
+        assert rule.advice or rule.level in ("harmless", "recovery")
+        for phrase in rule.match:
+            line = phrase.strip("^$").replace("\\*", "\0").replace("*", "x").replace("\0", "*")
+            line = f"{'' if phrase.startswith('^') else 'x'}{line}{'' if phrase.endswith('$') else 'x'}"
+            finding = of_kind(read(line + "\n"), "finding")[0]
+            if rule.level in ("harmless", "recovery"):
+                assert not finding.status.failed, phrase
+            else:
+                assert (finding.cause, finding.status) == (rule.cause, rule.verdict), phrase
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "The old man was killed, and the mission was aborted: a segmentation fault is out of memory.",
+        "  412 |     GGML_ASSERT(src0->type == GGML_TYPE_F32 && ok)",
+        '    raise RuntimeError("CUDA out of memory")',
+        'fprintf(stderr, "CUDA error: %s", text);',
+        "Last CUDA error: no error",
+        "Process completed with exit code 0.",
+        "0 errors, 0 failed",
+    ],
+)
+def test_prose_and_quoted_code_are_no_failure(line):
+    assert findings(line + "\n") == [("unknown", "not_recognised")]
+    assert explain(line) is None
+
+
+def test_a_vague_first_line_gives_way_and_the_aftermath_is_folded():
+    vague = "ggml_metal_synchronize: error: command buffer 0 failed with status 5"
+    (finding,) = read("\n".join((vague, "error: Caused GPU Hang Error", vague, VICTIM, "Abort trap: 6")))
+    assert (finding.cause, finding.details["line"]) == ("device_timeout", 2)
+    assert [item["line"] for item in finding.details["aftermath"]] == [1, 4, 5]
+
+
+def test_a_refused_allocation_takes_its_cause_from_the_next_line_and_keeps_its_size():
+    (finding,) = read(
+        "ggml_vulkan: Device memory allocation of size 5000000000 failed.\n"
+        "ggml_vulkan: Requested buffer size exceeds device buffer size limit: ErrorOutOfDeviceMemory\n"
+    )
+    assert (finding.cause, finding.metrics) == ("buffer_too_large", {"required_bytes": 5_000_000_000})
+
+
+def test_a_refusal_under_the_working_set_is_not_said_to_exceed_it():
+    def refused(mib):
+        log = METAL.partition("ggml_metal_init: loaded")[0]
+        return read(f"{log}ggml_metal_buffer_init: error: failed to allocate buffer, size = {mib} MiB\n")[-1]
+
+    assert "limit_bytes" not in refused(3000.5).metrics
+    assert refused(5000.5).metrics["limit_bytes"] == 4_294_970_000
+
+
+def test_separate_failures_stay_apart_in_their_order_before_any_warning():
+    log = f"Metal API Validation Enabled\nSegmentation fault: 11\n{REGISTERS}\nvk::Queue::submit: ErrorDeviceLost\n"
+    assert [cause for _, cause in findings(log)] == ["unknown", "registers", "device_lost", "instrumented"]
+
+
+def test_the_kernels_log_explains_a_bare_kill():
+    assert findings("Killed\n") == [("crash", "unknown")]
+    assert findings("Killed\nOut of memory: Killed process 9 (main)\n") == [("oom", "out_of_memory")]
+
+
+def test_a_failure_that_the_program_recovers_from_is_a_warning():
+    log = (
+        "graph_reserve: failed to allocate compute buffers\nallocation failed, retrying without pipeline parallelism\n"
+    )
+    assert findings(log) == [("warning", "out_of_memory")]
+
+
+def test_a_flood_is_counted_and_hides_nothing():
+    flood = "".join(f"App[1:{index}] {VICTIM}\n" for index in range(1000))
+    first, second = read(f"{flood}Missing operator: [1] aten::sort\n{flood}")
+    assert (first.details["count"], second.cause, second.details["line"]) == (2000, "missing_kernel", 1001)
+
+
+def test_endless_kinds_of_warning_leave_room_for_a_failure():
+    line = "The operator 'op_{}' is not currently supported on the MPS backend and will fall back to run on the CPU\n"
+    found = findings("".join(line.format(chr(0x100 + index)) for index in range(500)) + REGISTERS)
+    assert (found[0], len(found)) == (("error", "registers"), 202)
+
+
+def test_only_a_log_that_is_understood_is_called_healthy():
+    harmless = "I executorch:cpuinfo_utils.cpp:7] Failed to open midr file /sys/x\n"
+    assert findings(harmless) == [("pass", None)]
+    assert findings(harmless + observer()) == []
+    assert findings("") == findings("all good\n") == [("unknown", "not_recognised")]
+
+
+def test_the_supervisor_gets_no_explanation_from_a_bare_death():
+    assert explain("Traceback (most recent call last):\nValueError: x\nFatal Python error: Aborted") is None
+
+
+def test_a_users_table_comes_before_the_built_in_one(tmp_path):
+    table = tmp_path / "mine.toml"
+    table.write_text(
+        '[[cause]]\nmatch = ["NPU Überlauf: * slots"]\nread = ["wants {required_bytes} of {limit_bytes}"]\n'
+        'cause = "npu_full"\nsummary = "the NPU is full"\nadvice = "Free it."\n'
+        '[[cause]]\nmatch = ["expected std::bad_alloc"]\nlevel = "harmless"\n',
+        encoding="utf-8",
+    )
+    (finding,) = read(
+        "expected std::bad_alloc\nnpu Überlauf: wants 2 KiB of 1 KiB in slots\n", words=Vocabulary([table])
+    )
+    assert (finding.cause, finding.metrics) == ("npu_full", {"required_bytes": 2048, "limit_bytes": 1024})
+
+
+@pytest.mark.parametrize(
+    ("text", "problem"),
+    [
+        ('[[cause]]\nsummary = "x"', "no `match`"),
+        ('[[cause]]\nmatch = ["a*b"]\nsummary = "x"', "4 or more characters"),
+        ('[[cause]]\nmatch = ["long"]\nsummary = "x"\nread = ["{a} {a}"]', "twice"),
+        ('[[cause]]\nmatch = ["long"]\npattern = "x"', "unknown field `pattern`"),
+        ("format = 2", "Upgrade"),
+    ],
+)
+def test_a_bad_table_is_refused_with_the_reason(tmp_path, text, problem):
+    (table := tmp_path / "mine.toml").write_text(text)
+    with pytest.raises(UsageError, match=problem):
+        load_rules([table])
