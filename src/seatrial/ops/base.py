@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import cycle
 from typing import Any, ClassVar
 
 import numpy as np
@@ -153,6 +154,11 @@ class Op(ABC):
 def shapes(names: str, *rows: tuple[Any, ...], **shared: Any) -> list[Values]:
     """A table of cases: `shapes("m n", (1, 2), (3, 4), data="large")`."""
     return [dict(zip(names.split(), row, strict=True)) | shared for row in rows]
+
+
+def in_each_layout(shape: Values, layouts: Iterable[str] = LAYOUTS[1:]) -> Iterator[Values]:
+    """For a shape that kernels give a path of its own, which reads strides anew. The dtypes take turns."""
+    return (shape | {"layout": layout, "dtype": dtype} for layout, dtype in zip(layouts, cycle(FLOATS)))
 
 
 def _convert(name: str, key: Key, given: Any, kind: type) -> Any:

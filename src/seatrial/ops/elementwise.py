@@ -9,7 +9,7 @@ import numpy as np
 from seatrial.core.case import Case
 from seatrial.core.dtypes import FLOATS, SMALLEST_NORMAL
 from seatrial.ops import fills
-from seatrial.ops.base import Expected, Key, Op, Result, Values, shapes, size
+from seatrial.ops.base import Expected, Key, Op, Result, Values, in_each_layout, shapes, size
 from seatrial.ops.bounds import U32, Precision
 from seatrial.ops.operands import LAYOUTS, Tensor
 from seatrial.ops.rowwise import KEYS, RowOp
@@ -59,6 +59,8 @@ class Add(Op):
         yield from shapes("b rows cols broadcast", (65_539, 1, 2, "cols"), (2, 65_539, 1, "batch"), (3, 3, 3, "rows"))
         yield from ({"b": 3, "rows": 5, "cols": 67, "broadcast": kind} for kind in _BROADCASTS)
         yield from self.every_class({"b": 2, "rows": 7, "cols": 33, "broadcast": "batch"}, layouts=LAYOUTS[1:])
+        for kind in ("none", "vector"):
+            yield from in_each_layout({"b": 2, "rows": 4, "cols": 32, "broadcast": kind})
 
     def full(self) -> Iterable[Values]:
         yield {"b": 1025, "rows": 1024, "cols": 2049, "broadcast": "vector", "dtype": "bf16"}

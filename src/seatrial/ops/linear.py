@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 from seatrial import quant
 from seatrial.core.case import Case
 from seatrial.ops import products
-from seatrial.ops.base import Expected, Key, Op, Result, Values, shapes, size
+from seatrial.ops.base import Expected, Key, Op, Result, Values, in_each_layout, shapes, size
 from seatrial.ops.bounds import Precision
-from seatrial.ops.operands import Tensor
+from seatrial.ops.operands import LAYOUTS, Tensor
 from seatrial.ops.sampling import sample, take
 
 
@@ -41,6 +41,7 @@ class Linear(Op):
         yield from shapes("m n k", (1, 515, 2048), (4, 130, 4099), (16, 48, 1536))
         yield from shapes("m n k", (65_539, 2, 4), (1, 65_539, 8), (2, 3, 65_539))
         yield from self.every_class(*shapes("m n k", (33, 47, 131), (1, 70, 520)))
+        yield from in_each_layout({"m": 1, "n": 32, "k": 128}, LAYOUTS[1:-1])
         yield from shapes("m n k data", (2, 9, 16_384, "positive"), (3, 17, 8191, "integers"))
 
     def full(self) -> Iterable[Values]:

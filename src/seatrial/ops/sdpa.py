@@ -9,7 +9,7 @@ import numpy as np
 
 from seatrial.core.case import Case
 from seatrial.ops import attention, fills, masks
-from seatrial.ops.base import Expected, Key, Op, Picks, Result, Values, shapes, size
+from seatrial.ops.base import Expected, Key, Op, Picks, Result, Values, in_each_layout, shapes, size
 from seatrial.ops.bounds import Precision
 from seatrial.ops.operands import LAYOUTS, Tensor
 from seatrial.ops.sampling import sample
@@ -135,6 +135,7 @@ class Sdpa(Op):
         yield from shapes(_SIZES, (1, 8, 2, 1, 4099, 64), (2, 4, 4, 1, 513, 128), (1, 4, 1, 3, 1030, 256))
         yield from shapes(_SIZES, (1, 7, 1, 1, 300, 80), (1, 2, 1, 1, 65_539, 8), (1, 1, 1, 65_539, 3, 8))
         yield from shapes(_SIZES, (65_539, 1, 1, 2, 2, 8), (1, 65_539, 65_539, 1, 2, 8))
+        yield from in_each_layout({"b": 2, "h": 4, "hkv": 2, "q": 1, "kv": 96, "d": 64})
         for data in ("positive", "peaked", "negative", "onehot"):
             yield {"h": 4, "hkv": 2, "q": 1, "kv": 2051, "d": 64, "data": data}
         yield from shapes(_SIZES, (2, 4, 1, 1, 2056, 64), mask="padding")
