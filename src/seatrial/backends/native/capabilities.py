@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from seatrial.backends.native.shader import Shader, specialise
+from seatrial.core.errors import UsageError
 from seatrial.core.profile import Profile
 
 # A profile's name for each limit that wgpu reports.
@@ -19,6 +20,15 @@ WGPU_LIMITS = {
 }
 OPTIONAL_FEATURES = ("f16", "subgroups", "packed_dot", "timestamps", "immediates", "f16_subnormals")
 _USUAL_SUBGROUP_WIDTH = 32
+# What the feature tests and self-tests need. Every real device is far above these.
+_LEAST = {
+    "buffer_bytes": 1 << 20,
+    "binding_bytes": 1 << 20,
+    "working_set_bytes": 8 << 20,
+    "workgroup_threads": 32,
+    "workgroup_size_x": 32,
+    "storage_buffers": 2,
+}
 
 
 @dataclass(frozen=True)
@@ -30,6 +40,9 @@ class Capabilities:
 
     def narrowed_to(self, profile: Profile) -> "Capabilities":
         """The lower of each limit, and only the features that the profile is known to have."""
+        for name, least in _LEAST.items():
+            if (given := profile.limits.get(name, least)) < least:
+                raise UsageError(f"the profile {profile.name} gives {name} as {given:,}, and native needs {least:,}.")
         limits = dict(self.limits)
         for name in (*WGPU_LIMITS, "working_set_bytes", "subgroup_width"):
             if name in profile.limits:
@@ -41,6 +54,11 @@ class Capabilities:
     def tensor_bytes(self) -> int:
         """The largest buffer that a kernel can address: offsets are 32-bit counts of 16-bit elements."""
         return min(self.limits["buffer_bytes"], self.limits["binding_bytes"], 1 << 32)
+
+    @property
+    def threads(self) -> int:
+        """The largest workgroup, as kernels here have one dimension."""
+        return min(self.limits["workgroup_threads"], self.limits["workgroup_size_x"])
 
     def shader(self, template: str, **constants: Any) -> Shader:
         """A kernel with this device's way to pass sizes and to widen f16."""
@@ -57,9 +75,8 @@ class Capabilities:
 
     def misfit(self, shader: Shader) -> str | None:
         """Why this kernel does not fit, if it does not. wgpu leaves workgroup memory unchecked, so this comes first."""
-        threads = min(self.limits["workgroup_threads"], self.limits["workgroup_size_x"])
         for what, needed, limit in (
-            ("threads a workgroup", shader["THREADS"], threads),
+            ("threads a workgroup", shader["THREADS"], self.threads),
             ("bytes of workgroup memory", shader.workgroup_bytes, self.limits["workgroup_memory_bytes"]),
             ("storage buffers", len(shader.buffers), self.limits["storage_buffers"]),
         ):

@@ -94,11 +94,13 @@ class Library:
         return next(filter(None, (self._mismatch(tensor, right) for tensor, right in expected.items())), None)
 
     def _mismatch(self, tensor: Tensor, right: np.ndarray, roundings: int = 1) -> str | None:
+        found, finite = tensor.download(self.gpu).astype(np.float64), np.isfinite(right)
+        right = np.where(finite, right, 0.0)
         bound = 0.0
         if tensor.dtype != "i32":
             spread = np.sqrt(np.mean(np.square(right)))
             bound = roundings * 2.0 ** -BITS[tensor.dtype] * np.abs(right) + _SELF_TEST_ERROR * spread
-        wrong = np.count_nonzero(~(np.abs(tensor.download(self.gpu).astype(np.float64) - right) <= bound))
+        wrong = np.count_nonzero(np.where(finite, ~(np.abs(found - right) <= bound), np.isfinite(found)))
         return f"failed its self-test: {wrong:,} of {right.size:,} results are wrong" if wrong else None
 
     def _plan(self, kernel: Kernel, variant: Variant, set_aside: dict[str, str]) -> list[Dispatch]:
@@ -119,8 +121,6 @@ class Library:
         general = twin.dispatches(self.gpu, variant)
         submit(self.gpu, general)
         right = result.download(self.gpu).astype(np.float64)
-        if not np.isfinite(right).all():
-            return "could not be self-tested, as these weights give results that are not finite"
         result.poison(self.gpu)
         submit(self.gpu, [dispatch.with_fixed_sizes(self.gpu) for dispatch in general])
         return self._mismatch(result, right, roundings=2)

@@ -9,6 +9,7 @@ import numpy as np
 import wgpu
 
 from seatrial.backends.base import Feature
+from seatrial.backends.native.capabilities import OPTIONAL_FEATURES
 from seatrial.backends.native.dispatch import Dispatch, submit
 from seatrial.backends.native.gpu import Buffer, Gpu
 from seatrial.backends.native.shader import specialise
@@ -27,8 +28,7 @@ Outcome = tuple[bool, str]
 class Prober:
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
-        limits = gpu.capabilities.limits
-        self._threads = next(n for n in (128, 64, 32, 16, 8, 4, 2) if n <= max(limits["workgroup_threads"], 2))
+        self._threads = next(count for count in (128, 64, 32) if count <= gpu.capabilities.threads)
         self._x = _WORDS[: self._threads]
         self._buffers = {name: Buffer(gpu, self._x.nbytes, "a feature test") for name in "xy"}
         gpu.write(self._buffers["x"], self._x)
@@ -102,7 +102,7 @@ def open_gpu(
     gpu = Gpu(adapter, profile, validate)
     prober = Prober(gpu)
     features = []
-    for name in ("f16", "subgroups", "packed_dot", "timestamps", "immediates", "f16_subnormals"):
+    for name in OPTIONAL_FEATURES:
         claimed = name in _CORE or name in gpu.claimed.features
         if not claimed:
             features.append(Feature(name, False))

@@ -24,7 +24,7 @@ _MOST_COPIES = 128
 
 def stream(gpu: Gpu, x: Buffer, y: Buffer, read_only: bool = False) -> Dispatch:
     """Copies x to y, or only reads it."""
-    threads = min(256, gpu.capabilities.limits["workgroup_threads"], gpu.capabilities.limits["workgroup_size_x"])
+    threads = min(256, gpu.capabilities.threads)
     shader = gpu.capabilities.shader("stream", THREADS=threads, READ_ONLY=read_only)
     words = x.size_bytes // 16
     return Dispatch(gpu, shader, ceil_div(words, 4 * threads), {"x": x, "y": y}, words=words)
@@ -64,16 +64,19 @@ class Stopwatch:
         self.on_device = "timestamps" in gpu.capabilities.features
 
     @cached_property
-    def _flush(self) -> list[Dispatch]:
-        sink = Buffer(self._gpu, 16, "the buffer that empties the caches")
-        sources = pieces(self._gpu, FLUSH_BYTES, "the buffer that empties the caches")
-        return [stream(self._gpu, source, sink, read_only=True) for source in sources]
+    def _zeros(self) -> list[Buffer]:
+        return pieces(self._gpu, FLUSH_BYTES, "the buffer that empties the caches")
+
+    def _flush(self, before: Dispatch) -> list[Dispatch]:
+        """It binds a buffer that `before` writes. That changes nothing in it, and stops the two from overlapping."""
+        *_, written = (before.buffers[name] for name, writes in before.shader.buffers.items() if writes)
+        return [stream(self._gpu, zeros, written, read_only=True) for zeros in self._zeros]
 
     def time(self, dispatches: Sequence[Dispatch], calls: int, cold: bool) -> list[float]:
         """Each call's time in microseconds. `cold` empties the caches before each."""
         samples: list[float] = []
         flush_host = cold and self._gpu.capabilities.software
-        flush = self._flush if cold and not flush_host else []
+        flush = self._flush(dispatches[0]) if cold and not flush_host else []
         batch = 1
         while len(samples) < calls:
             if flush_host:

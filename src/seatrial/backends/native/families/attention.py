@@ -43,7 +43,7 @@ DECODE = (
     Tiling("decode", 64, 4, 1, 4, workgroups=64),
     Tiling("decode", 128, 1, 1, 4, workgroups=512),
 )
-LIGHT_PREFILL, DIRECT_PREFILL = Tiling("prefill", 128, 1, 4, 8, stage_kib=16), Tiling("prefill", 64, 2, 1, 4)
+LIGHT_PREFILL, DIRECT_PREFILL = Tiling("prefill", 128, 1, 4, 8, stage_kib=16), Tiling("prefill", 64, 1, 1, 4)
 PREFILL = (
     Tiling("prefill", 128, 4, 2, 8, stage_kib=16),
     Tiling("prefill", 128, 2, 4, 8, stage_kib=16),
@@ -104,7 +104,8 @@ class Attention(Kernel):
         return variants if self.shape_class() else preferring(variants, LIGHT_PREFILL.name)
 
     def tiled(self, device: Capabilities, tiling: Tiling) -> Variant:
-        head = max(power_of_two(self.q.octs), 4)
+        # Smaller heads share a pipeline, and more of them where compiling is what takes the time.
+        head = max(power_of_two(self.q.octs), 8 if device.software else 4)
         subgroups = tiling.kind != "plain"
         lanes = min(max(head // tiling.octs, 1), 32 if subgroups else 8)
         decode = tiling.kind == "decode"

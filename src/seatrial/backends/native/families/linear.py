@@ -133,7 +133,7 @@ class Linear(Kernel):
         if not self._int8:
             return ()
         subgroups = not plain and "subgroups" in device.features
-        threads = 64 if not subgroups or device.software else min(256, device.limits["workgroup_threads"])
+        threads = 256 if subgroups and not device.software and device.threads >= 256 else 64
         shuffle = device.shuffle_width(threads, subgroups)
         return (device.shader("quantize", X=self.x.dtype, THREADS=threads, SHUFFLE=shuffle, PACKED_DOT=False),)
 

@@ -48,6 +48,7 @@ struct Row {
 
 var<private> rows: array<Row, {{ ROWS }}>;
 var<private> scores: array<array<vec4f, {{ FOURS }}>, {{ ROWS }}>;
+{% macro score(r, u) %}scores[{{ r }}][{{ u // 4 }}].{{ "xyzw"[u % 4] }}{% endmacro %}
 
 fn visible_keys(row: u32) -> u32 {
     let query = min(row / p.group, p.queries - 1u);
@@ -85,8 +86,7 @@ fn multiply_keys(source: u32) {
 #for u, o in grid(KEYS, OCTS)
     oct = key_oct(source, {{ u }}u, {{ o }}u);
     #for r in range(ROWS)
-        #set score = "scores[%d][%d].%s" % (r, u // 4, "xyzw"[u % 4])
-    {{ score }} = add_oct_dot(rows[{{ r }}].q[{{ o }}], oct, {{ score }});
+    {{ score(r, u) }} = add_oct_dot(rows[{{ r }}].q[{{ o }}], oct, {{ score(r, u) }});
     #endfor
 #endfor
 }
@@ -107,7 +107,8 @@ fn attend(first: u32, stride: u32, source: u32, thread: u32) {
     {
         var tops = vec4f(rows[{{ r }}].top);
     #for f in range(FOURS)
-        let seen{{ f }} = select(vec4f(minus_infinity()), scores[{{ r }}][{{ f }}], keys{{ f }} < vec4u(rows[{{ r }}].visible));
+        let visible{{ f }} = keys{{ f }} < vec4u(rows[{{ r }}].visible);
+        let seen{{ f }} = select(vec4f(minus_infinity()), scores[{{ r }}][{{ f }}], visible{{ f }});
         tops = max(tops, seen{{ f }});
     #endfor
         let top = max(max(tops.x, tops.y), max(tops.z, tops.w));
@@ -128,7 +129,7 @@ fn attend(first: u32, stride: u32, source: u32, thread: u32) {
 #for u, o in grid(KEYS, OCTS)
     oct = value_oct(source, {{ u }}u, {{ o }}u);
     #for r in range(ROWS)
-    rows[{{ r }}].sum[{{ o }}] = add_scaled(oct, scores[{{ r }}][{{ u // 4 }}].{{ "xyzw"[u % 4] }}, rows[{{ r }}].sum[{{ o }}]);
+    rows[{{ r }}].sum[{{ o }}] = add_scaled(oct, {{ score(r, u) }}, rows[{{ r }}].sum[{{ o }}]);
     #endfor
 #endfor
 }

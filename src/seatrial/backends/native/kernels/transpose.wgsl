@@ -24,9 +24,10 @@ fn main(place: Place) {
     let col = item % p.cols;
     let at = item / p.cols % p.y_octs;
     let batch = item / p.cols / p.y_octs;
+    let column = batch * p.rows * p.octs * 8u + col;
     var value: Oct;
 #for i in range(8)
-    value[{{ i // 4 }}][{{ i % 4 }}] = x_element((batch * p.rows + min(at * 8u + {{ i }}u, p.rows - 1u)) * p.octs * 8u + col);
+    value[{{ i // 4 }}][{{ i % 4 }}] = x_element(column + min(at * 8u + {{ i }}u, p.rows - 1u) * p.octs * 8u);
 #endfor
     y_store((batch * p.cols + col) * p.y_octs + at, trimmed(value, at, p.rows, 0.0));
 }
