@@ -3,7 +3,8 @@
 python benchmarks/compare_power.py [--same 20] [--slower 10] [--load N]    NumPy kernels, 10% slower
 python benchmarks/compare_power.py --cuda --same 1 --slower 1              PyTorch kernels on a GPU, 3% slower
 
-In one case of a slower candidate, each call spins for that share of its own time, so the true slowdown is known.
+One case of a slower candidate is slowed by a known share. On the CPU each call spins for a tenth of its own time, and
+on the GPU it makes its product 34 times where the baseline makes it 33 times. Other flags go to `seatrial compare`.
 """
 
 import argparse
@@ -59,42 +60,24 @@ NUMPY_CASES = [
 ]
 
 CUDA_KERNELS = """
-import torch
 import seatrial
-
-cycles = {{}}
-
-def time_us(work):
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    work()
-    torch.cuda._sleep(10_000_000)
-    start.record()
-    for _ in range(20):
-        work()
-    end.record()
-    torch.cuda.synchronize()
-    return start.elapsed_time(end) * 50
 
 @seatrial.kernel("linear", framework="torch", device="cuda", dtypes=["bf16"])
 def linear(x, w):
-    if x.shape not in cycles:
-        # Both sides calibrate, so that the spin is all that differs.
-        cycles_per_us = 200_000 / time_us(lambda: torch.cuda._sleep(200_000))
-        cycles[x.shape] = int(0.03 * time_us(lambda: x @ w.T) * cycles_per_us)
-    y = x @ w.T
-    if ("linear", len(x)) == {slow!r}:
-        torch.cuda._sleep(cycles[x.shape])
+    for _ in range(34 if ("linear", len(x)) == {slow!r} else 33):
+        y = x @ w.T
     return y
 """
-CUDA_CASES = [("linear", m, f"linear:m={m},n=8192,k=4096,dtype=bf16") for m in (1024, 64)]
+CUDA_CASES = [("linear", m, f"linear:m={m},n=4096,k=2048,dtype=bf16") for m in (512, 64)]
 
 
-def compare(template: str, cases: list[str], slow: tuple[str, int] | None) -> dict[str, dict]:
+def compare(template: str, cases: list[str], slow: tuple[str, int] | None, flags: list[str]) -> dict[str, dict]:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "old.py").write_text(template.format(slow=None))
         Path(folder, "new.py").write_text(template.format(slow=slow))
         command = [sys.executable, "-m", "seatrial", "compare", "--backend=old.py", "--backend=new.py", "--json"]
-        done = subprocess.run([*command, *(f"--case={case}" for case in cases)], cwd=folder, capture_output=True)
+        command += [*(f"--case={case}" for case in cases), *flags]
+        done = subprocess.run(command, cwd=folder, capture_output=True)
     records = {record["case"]: record for record in map(json.loads, done.stdout.splitlines()) if record["case"]}
     if len(records) != len(cases) or not all("change_percent" in record["metrics"] for record in records.values()):
         sys.exit(done.stderr.decode())
@@ -108,7 +91,7 @@ def main() -> None:
     parser.add_argument("--first", type=int, default=0, help="the number of the first comparison, which picks its case")
     parser.add_argument("--load", type=int, default=0, help="busy processes to run alongside")
     parser.add_argument("--cuda", action="store_true")
-    arguments = parser.parse_args()
+    arguments, flags = parser.parse_known_args()
     template, cases = (CUDA_KERNELS, CUDA_CASES) if arguments.cuda else (NUMPY_KERNELS, NUMPY_CASES)
     hogs = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(arguments.load)]
     found = alarms = 0
@@ -116,7 +99,7 @@ def main() -> None:
         for number, planted in enumerate([True] * arguments.slower + [False] * arguments.same, arguments.first):
             op, rows, case = cases[7 * number % len(cases)]
             start = time.perf_counter()
-            records = compare(template, [case for _, _, case in cases], (op, rows) if planted else None)
+            records = compare(template, [case for _, _, case in cases], (op, rows) if planted else None, flags)
             note = ""
             if planted:
                 slow = records.pop(next(id for id in records if id.startswith(case.partition(",")[0] + ",")))

@@ -4,12 +4,13 @@ import os
 import shutil
 
 import pytest
-from stored_runs import HOSTILE, bench, check, hostile_records, store
+from stored_runs import HOSTILE, bench, check, hostile_records, seatrial, store
 
 from seatrial.core.record import Record, Status
 from seatrial.report.html import write_html
 from seatrial.results.compare.stored import compare_runs
 from seatrial.results.compare.verdicts import Rules
+from seatrial.results.folder import Run
 
 _OFFLINE = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 
@@ -74,6 +75,14 @@ def test_the_verdict_and_the_failures_come_first(show, run):
     first.get_by_text("Repro script").click()
     assert "print('the repro')" in first.inner_text()
     assert "42.5 tok/s" in page.inner_text("#models")
+
+
+def test_a_real_failure_has_its_picture_and_its_repro(show, tmp_path):
+    kernel = "import seatrial\n@seatrial.kernel('add', framework='numpy', dtypes=['f32'])\ndef add(a, b):\n"
+    (tmp_path / "mine.py").write_text(kernel + "    y = a + b\n    y[..., -1] = 9\n    return y\n")
+    seatrial("check", "--backend=mine.py", "--case=add:rows=8,cols=8,dtype=f32", "--out=run", cwd=tmp_path)
+    page = show(Run(tmp_path / "run"))
+    assert page.locator(".errors path").count() == 1 and page.is_visible("text=Repro script")
 
 
 def test_charts_hold_only_timings_that_were_right(show, run):

@@ -92,6 +92,12 @@ def test_a_process_that_wandered_widens_it(compare):
     assert outcomes(compare([[bench(100)]], [[unsteady]])) == [("unknown", "too_noisy")]
 
 
+def test_a_throttled_run_is_not_blamed_on_the_code(compare):
+    throttled = bench(150)
+    throttled.details["flags"] = ["throttled"]
+    assert outcomes(compare([[bench(100)]], [[throttled]])) == [("unknown", "too_noisy")]
+
+
 def test_several_runs_a_side_show_a_small_change(compare):
     baseline = [[bench(100 + wobble)] for wobble in (0, 1, -1, 0.5, -0.5, 0)]
     (record,) = compare(baseline, [[bench(108 + wobble)] for wobble in (0, 1, -1, 0.5, -0.5, 0)])

@@ -28,13 +28,15 @@ class LogAxis:
         share = (math.log10(value) - self._low) / (self._high - self._low)
         return round(self._start + share * (self._end - self._start), 1)
 
-    def ticks(self, label: Callable[[float], str] = figure, at: Sequence[float] = ()) -> list[tuple[float, str]]:
+    def ticks(
+        self, label: Callable[[float], str] = figure, at: Sequence[float] = (), room: float = 40
+    ) -> list[tuple[float, str]]:
         """Round values, or those given, thinned until their labels have room."""
         decades = range(math.floor(self._low), math.ceil(self._high) + 1)
         steps = (1, 2, 5) if self._high - self._low < 2.5 else (1,)
         values = sorted(at) or [step * 10.0**decade for decade in decades for step in steps]
         ticks: list[tuple[float, str]] = []
-        room = 40 if self._end > self._start else 20
+        room = room if self._end > self._start else 20
         for value in values:
             if self.least <= value <= self.most and (not ticks or abs(self(value) - ticks[-1][0]) >= room):
                 ticks.append((self(value), label(value)))

@@ -19,8 +19,8 @@ _SCRIPT_LIMIT_BYTES = 24 << 10
 class ErrorMap(msgspec.Struct):
     cells: list[str]
     shape: list[int] = []
-    rows: int | None = None
-    cols: int | None = None
+    rows: str | int = ""
+    cols: str | int = ""
 
     @property
     def width(self) -> int:

@@ -31,8 +31,7 @@ _TONES = {Status.PASS: "good", Status.WARNING: "warn", Status.UNKNOWN: "unsure"}
 
 def write_html(runs: Sequence[Run], path: Path) -> None:
     digest, support, speed, sections = Digest(runs), Support(), Speed(), Sections()
-    backends: set[str | None] = set()
-    ops: set[str | None] = set()
+    choices: dict[str, set[str | None]] = {"backends": set(), "ops": set(), "kinds": set()}
     with SpooledTemporaryFile(4 << 20, "w+", encoding="utf-8") as spool:
         rows = Rows(spool)
         for run in runs:
@@ -40,8 +39,9 @@ def write_html(runs: Sequence[Run], path: Path) -> None:
                 digest.add(run, record)
                 for collector in (support, speed, sections, rows):
                     collector.add(record)
-                backends.add(record.backend)
-                ops.add(record.op or record.model)
+                choices["backends"].add(record.backend)
+                choices["ops"].add(record.op or record.model)
+                choices["kinds"].add(record.kind)
         script = (_PAGE / "report.js").read_text("utf-8")
         page = _templates().get_template("report.jinja")
         pieces = page.generate(
@@ -51,8 +51,7 @@ def write_html(runs: Sequence[Run], path: Path) -> None:
             sections=sections,
             row_count=rows.count,
             rows_json=map(Markup, rows.json()),
-            backends=sorted(filter(None, backends))[:_FILTER_LIMIT],
-            ops=sorted(filter(None, ops))[:_FILTER_LIMIT],
+            **{name: sorted(filter(None, values))[:_FILTER_LIMIT] for name, values in choices.items()},
             attachment=partial(evidence.attachment, path),
             style=Markup((_PAGE / "report.css").read_text("utf-8")),
             script=Markup(script),

@@ -1,17 +1,18 @@
-"""Chooses the roofline and scaling charts for a run's timings."""
+"""Chooses the roofline, bandwidth and scaling charts for a run's timings."""
 
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from seatrial.core.record import Record
+from seatrial.core import units
+from seatrial.core.record import Record, Status
 from seatrial.core.units import duration, figure
 from seatrial.report.charts import BOTTOM, LEFT, RIGHT, TOP, Chart, Dot, LogAxis, Series
 from seatrial.results.compare.measures import is_right
 
 POINT_LIMIT = 3000
-ROOFLINE_LIMIT = 8
+CEILING_CHART_LIMIT = 18
 SCALING_LIMIT = 12
 _SCALINGS_AN_OP = 4
 # Keys that sweeps move together.
@@ -27,6 +28,7 @@ class _Timing:
     clock: str
     time_us: float
     metrics: dict[str, float]
+    doubts: str
 
 
 class Speed:
@@ -47,18 +49,38 @@ class Speed:
             return
         clock = str(record.details.get("clock", "host"))
         backend, device = record.backend or "", record.device or ""
-        self._timings.append(_Timing(backend, device, record.op, record.case, clock, time_us, metrics))
+        doubts = " (with a warning)" * (record.status is Status.WARNING)
+        self._timings.append(_Timing(backend, device, record.op, record.case, clock, time_us, metrics, doubts))
 
     def _colour(self, among: str, name: str) -> int:
         """An op or a backend keeps its colour from chart to chart."""
         return self._colours[among].setdefault(name, len(self._colours[among]))
 
-    def rooflines(self) -> list[Chart]:
-        devices: dict[tuple[str, str], list[_Timing]] = defaultdict(list)
+    def ceilings(self) -> list[Chart]:
+        """For each backend, a roofline of the ops that count FLOPs, and a chart of the bandwidth of the others."""
+        groups: dict[tuple[str, str, bool], list[_Timing]] = defaultdict(list)
         for timing in self._timings:
-            if "flops" in timing.metrics and "moved_bytes" in timing.metrics:
-                devices[timing.backend, timing.device].append(timing)
-        return [self._roofline(timings) for timings in list(devices.values())[:ROOFLINE_LIMIT]]
+            if "moved_bytes" in timing.metrics:
+                groups[timing.backend, timing.device, "flops" in timing.metrics].append(timing)
+        chosen = sorted(groups, key=lambda key: not key[2])[:CEILING_CHART_LIMIT]
+        return [(self._roofline if key[2] else self._bandwidth)(groups[key]) for key in chosen]
+
+    def _by_op(self, timings: list[_Timing], dots: Iterable[tuple[float, float, str]]) -> list[Series]:
+        ops: dict[str, list[Dot]] = defaultdict(list)
+        for timing, (x, y, rate) in zip(timings, dots, strict=True):
+            ops[timing.op].append(Dot(x, y, f"{timing.case}: {duration(timing.time_us)}, {rate}{timing.doubts}"))
+        return [Series(op, self._colour("op", op), ops[op], backend=timings[0].backend, op=op) for op in ops]
+
+    def _bandwidth(self, timings: list[_Timing]) -> Chart:
+        places = [(t.metrics["moved_bytes"], t.metrics["moved_bytes"] / t.time_us / 1e3) for t in timings]
+        copy = max(timing.metrics.get("ceiling_gb_s", 0) for timing in timings)
+        x = LogAxis((moved for moved, _ in places), LEFT, RIGHT)
+        y = LogAxis([rate for _, rate in places] + [copy * 1.5] * bool(copy), BOTTOM, TOP)
+        roofs = [(f"copy {figure(copy)}", [(x(x.least), y(copy)), (x(x.most), y(copy))])] if copy else []
+        series = self._by_op(timings, ((x(moved), y(rate), f"{figure(rate)} GB/s") for moved, rate in places))
+        x_ticks = x.ticks(units.size, at=[4**power for power in range(25)], room=52)
+        title, subtitle = f"Bandwidth of {timings[0].backend}", f"{timings[0].device}; a cache can beat the copy"
+        return Chart(title, subtitle, "Bytes moved", "GB/s", x_ticks, y.ticks(), series, roofs)
 
     def _roofline(self, timings: list[_Timing]) -> Chart:
         places = [
@@ -78,12 +100,8 @@ class Speed:
             corners = [(start, min(start * tb_s, peak)), (max(start, peak / tb_s), peak), (x.most, peak)]
             crowded = any(abs(line[-1][1] - y(peak)) < 12 for label, line in roofs if label)
             roofs.append(("" if crowded else f"{dtype} {figure(peak)}", [(x(a), y(b)) for a, b in corners]))
-        dots: dict[str, list[Dot]] = defaultdict(list)
-        for timing, (intensity, rate) in zip(timings, places, strict=True):
-            note = f"{timing.case}: {duration(timing.time_us)}, {figure(rate)} TFLOP/s"
-            dots[timing.op].append(Dot(x(intensity), y(rate), note))
         first = timings[0]
-        series = [Series(op, self._colour("op", op), dots[op], backend=first.backend, op=op) for op in dots]
+        series = self._by_op(timings, ((x(work), y(rate), f"{figure(rate)} TFLOP/s") for work, rate in places))
         subtitle = first.device + (f", copies at {figure(tb_s * 1e3)} GB/s" if tb_s else "")
         title = f"Roofline of {first.backend}"
         return Chart(title, subtitle, "FLOPs a byte", "TFLOP/s", x.ticks(), y.ticks(), series, roofs)

@@ -85,11 +85,11 @@ function sorted(matches) {
 }
 
 function applyFilters() {
-  const { backend, op, status, text } = Object.fromEntries(new FormData(filters));
+  const { backend, op, kind, status, text } = Object.fromEntries(new FormData(filters));
   const terms = text.toLowerCase().split(/\s+/).filter(Boolean);
   const fits = (wanted, found) => !wanted || found === undefined || found === wanted;
   const fitsAll = (facets) =>
-    fits(backend, facets.backend) && fits(op, facets.op) &&
+    fits(backend, facets.backend) && fits(op, facets.op) && fits(kind, facets.kind) &&
     (fits(status, facets.status) || (status === "failed" && FAILURES.has(facets.status)));
   const mentions = (content) => terms.every((term) => content.toLowerCase().includes(term));
   for (const item of document.querySelectorAll("[data-backend], [data-op], [data-status]")) {
@@ -97,7 +97,7 @@ function applyFilters() {
   }
   const matches = rows.filter(
     (row) =>
-      fitsAll({ backend: words[row[BACKEND]], op: words[row[OP]], status: words[row[STATUS]] }) &&
+      fitsAll({ backend: words[row[BACKEND]], op: words[row[OP]], kind: words[row[KIND]], status: words[row[STATUS]] }) &&
       (!terms.length || mentions([...row.slice(0, CASE).map((word) => words[word]), row[CASE], row[MESSAGE]].join(" "))),
   );
   Object.assign(view, { matches: sorted(matches), page: 0 });
@@ -115,8 +115,8 @@ function heading(column) {
   return cell;
 }
 
-function pick({ pickBackend = "", pickOp = "", pickStatus = "" }) {
-  const wanted = { backend: pickBackend, op: pickOp, status: pickStatus, text: "" };
+function pick({ pickBackend = "", pickOp = "", pickKind = "", pickStatus = "" }) {
+  const wanted = { backend: pickBackend, op: pickOp, kind: pickKind, status: pickStatus, text: "" };
   for (const [name, value] of Object.entries(wanted)) filters.elements[name].value = value;
   applyFilters();
 }
@@ -128,7 +128,7 @@ for (const [id, step] of [["previous", -1], ["next", 1]]) {
     drawTable();
   });
 }
-for (const link of document.querySelectorAll("[data-pick], [data-pick-op], [data-pick-status]")) {
+for (const link of document.querySelectorAll("[data-pick], [data-pick-op], [data-pick-kind], [data-pick-status]")) {
   link.addEventListener("click", () => pick(link.dataset));
 }
 filters.addEventListener("input", applyFilters);

@@ -53,7 +53,8 @@ def _percent(log_ratio: float) -> float:
 def paired(log_ratios: Sequence[float]) -> Estimate:
     """From one ratio for each pair of processes: Tukey and McLaughlin's trimmed t, which shrugs off a bad pair."""
     ordered = np.sort(log_ratios)
-    count, cut = len(ordered), int(_TRIM * len(ordered))
+    count = len(ordered)
+    cut = int(_TRIM * count) if count > 5 else 0
     kept = ordered[cut : count - cut]
     if len(kept) < 2:
         return Estimate(float(kept.mean()), math.inf, 0)

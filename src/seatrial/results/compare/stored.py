@@ -18,6 +18,7 @@ from seatrial.results.folder import Run
 HOST_NOISE_PERCENT = 5.0
 DEVICE_NOISE_PERCENT = 1.0
 MEMORY_NOISE_PERCENT = 0.5
+THROTTLED_NOISE_PERCENT = 20.0
 
 _Key = tuple[str | None, ...]
 
@@ -38,7 +39,11 @@ class _Result:
             return
         for metric in measured(record):
             self.values[metric].append(record.metrics[metric])
-            self.wander[metric] = max(self.wander.get(metric, 0), intervals.wander(record.samples.get(metric, ())))
+            noise = intervals.wander(record.samples.get(metric, ()))
+            if family(metric) != "memory" and "throttled" in str(record.details.get("flags")):
+                least = THROTTLED_NOISE_PERCENT if not verdicts.on_device_clock(metric, record) else HOST_NOISE_PERCENT
+                noise = max(noise, least / 100)
+            self.wander[metric] = max(self.wander.get(metric, 0), noise)
 
 
 def _read(runs: Sequence[Run]) -> dict[_Key, dict[str | None, _Result]]:
