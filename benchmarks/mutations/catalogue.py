@@ -14,6 +14,7 @@ from seatrial.core.case import Case
 from seatrial.trials.rig import Rig
 
 from . import faults
+from .faults import device
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,7 @@ class _Mutant(NumpyBackend):
 
 
 def rig_for(fault: Fault | None, seed: int) -> Rig:
-    """The NumPy backend with that fault in it, or with none."""
+    """The NumPy backend with that fault in it, or with none, as a new process would have it."""
+    device.persistent.clear()
     backend = _Mutant(Context(), fault) if fault else NumpyBackend(Context())
     return Rig("numpy", backend, backend.describe(), lambda *phase: None, seed=seed)

@@ -77,7 +77,7 @@ class Contest:
                 outcome.caught_by, outcome.message = case, verdict.message
                 break
         for inputs, samples in self.samples.items():
-            fooled = set(RULES)
+            fooled, rig = set(RULES), rig_for(fault, self.seed)
             for sample in samples:
                 if fault.takes(sample.case) and (asked := fooled & sample.usable):
                     fooled -= asked - self._passing(rig, sample, asked)

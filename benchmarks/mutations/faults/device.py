@@ -5,6 +5,9 @@ from numpy.lib.stride_tricks import as_strided
 
 GRID_LIMIT = 65_535
 
+persistent = {}
+"""What a kernel keeps between calls. It is empty when a checker starts."""
+
 
 def memory(x, extra=0):
     """What a pointer to the first element reaches: as many elements as the tensor has, and `extra` more."""
