@@ -87,7 +87,9 @@ def main() -> None:
     spreads, disagreeing = [], 0
     for case, record in tables[0].items():
         times = [table[case]["metrics"]["device_us"] for table in tables]
-        device, call, kernels = median(times), plain_call(case), len(record["details"]["kernels"])
+        device, call = median(times), plain_call(case)
+        # cuDNN also queues a memset, which is no kernel launch.
+        kernels = sum(not name.startswith("Memset") for name in record["details"]["kernels"])
         spreads.append((max(times) - min(times)) / device)
         events = queued_us(call)
         independent = events - kernels * empty_us

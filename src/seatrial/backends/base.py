@@ -119,6 +119,9 @@ class Call(ABC):
             samples.append((time.perf_counter_ns() - start) / 1e3)
         return samples
 
+    def release_clock(self) -> None:  # noqa: B027
+        """Undoes whatever `time` set up that slows a launch. Wall time is measured after this."""
+
     def peak_bytes(self) -> int | None:
         """The most memory that one call holds, its inputs and results included."""
         return None

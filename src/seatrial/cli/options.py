@@ -67,3 +67,7 @@ MemoryLimit = Annotated[
     typer.Option(min=1, metavar="MIB", help="End a worker that holds more. Default: 90% of the available memory."),
 ]
 KnownFailures = Annotated[Path | None, typer.Option(metavar="FILE", help="Failures that do not fail the run.")]
+Skip = Annotated[
+    list[str] | None,
+    typer.Option(metavar="PATTERN", help="Skip the cases that match, such as 'sdpa*layout=offset*'. Repeats."),
+]

@@ -17,6 +17,7 @@ def settings_from(flags: dict[str, Any]) -> "Settings":
     from seatrial.runner.protocol import Settings
 
     given = {name: flags[name] for name in ("seed", "timeout", "validate", "cold") if name in flags}
+    given["skip"] = tuple(flags.get("skip") or ())
     if "max_time" in flags:
         given["max_seconds"] = flags["max_time"]
     profile = load_profile(flags["emulate"]) if flags.get("emulate") else None
@@ -47,6 +48,7 @@ def run(
     ops: o.Ops = None,
     dtypes: o.Dtypes = None,
     cases: o.Cases = None,
+    skip: o.Skip = None,
     emulate: o.Emulate = None,
     cold: o.Cold = False,
     max_time: o.MaxTime = 0.2,
@@ -96,6 +98,7 @@ def check(
     ops: o.Ops = None,
     dtypes: o.Dtypes = None,
     cases: o.Cases = None,
+    skip: o.Skip = None,
     model: o.Model = None,
     quant: o.Quant = None,
     emulate: o.Emulate = None,
@@ -122,6 +125,7 @@ def bench(
     ops: o.Ops = None,
     dtypes: o.Dtypes = None,
     cases: o.Cases = None,
+    skip: o.Skip = None,
     model: o.Model = None,
     quant: o.Quant = None,
     emulate: o.Emulate = None,

@@ -70,6 +70,7 @@ class Gelu(RowOp):
     def quick(self) -> Iterable[Values]:
         yield from super().quick()
         yield from self.every_class({"rows": 7, "cols": 131, "tanh": True}, layouts=())
+        yield {"rows": 64, "cols": 256, "tanh": True}
 
 
 class Swiglu(RowOp):

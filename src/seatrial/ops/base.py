@@ -13,11 +13,15 @@ from seatrial.core.case import Case
 from seatrial.core.dtypes import FLOATS, NUMPY
 from seatrial.core.errors import UsageError, unknown_name
 from seatrial.ops.bounds import Precision
-from seatrial.ops.operands import LAYOUTS, Tensor, Weights
+from seatrial.ops.operands import LAYOUTS, MIXED, Tensor, Weights
 
 Values = dict[str, Any]
 Picks = tuple[np.ndarray | None, ...]
 LARGEST_SIZE = 2**40
+SMALL_BATCHES = range(2, 10)
+"""Runtimes compile a kernel for each of these counts of rows."""
+LONG_ROWS = (3001, 6007, 12_007, 20_011, 40_009)
+"""A length in each octave, as the way that a row is reduced changes with the memory that it needs."""
 
 
 @dataclass(frozen=True)
@@ -80,7 +84,7 @@ class Op(ABC):
     def __init__(self) -> None:
         self.keys = self.own_keys | {
             "data": Key(self.data_classes[0], self.data_classes),
-            "layout": Key("contiguous", LAYOUTS),
+            "layout": Key("contiguous", (*LAYOUTS, MIXED)),
             "dtype": Key("f32", FLOATS),
         }
 
@@ -156,9 +160,14 @@ def shapes(names: str, *rows: tuple[Any, ...], **shared: Any) -> list[Values]:
     return [dict(zip(names.split(), row, strict=True)) | shared for row in rows]
 
 
+def varying(shape: Values, key: str, choices: Iterable[Any]) -> Iterator[Values]:
+    """One case for each choice. The dtypes take turns, which costs a third of trying each."""
+    return (shape | {key: choice, "dtype": dtype} for choice, dtype in zip(choices, cycle(FLOATS)))
+
+
 def in_each_layout(shape: Values, layouts: Iterable[str] = LAYOUTS[1:]) -> Iterator[Values]:
-    """For a shape that kernels give a path of its own, which reads strides anew. The dtypes take turns."""
-    return (shape | {"layout": layout, "dtype": dtype} for layout, dtype in zip(layouts, cycle(FLOATS)))
+    """For a shape that kernels give a path of its own, which reads strides anew: aligned, or a single row."""
+    return varying(shape, "layout", (*layouts, MIXED))
 
 
 def _convert(name: str, key: Key, given: Any, kind: type) -> Any:

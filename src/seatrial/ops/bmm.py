@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from seatrial.core.case import Case
 from seatrial.ops import products
-from seatrial.ops.base import Expected, Key, Op, Result, Values, shapes, size
+from seatrial.ops.base import SMALL_BATCHES, Expected, Key, Op, Result, Values, in_each_layout, shapes, size, varying
 from seatrial.ops.bounds import Precision, transposed
 from seatrial.ops.operands import LAYOUTS, Tensor
 from seatrial.ops.sampling import ELEMENTS, sample, take
@@ -42,6 +42,9 @@ class Bmm(Op):
         yield from shapes("b m n k", (1, 1, 1, 1), (2, 1, 65, 64), (7, 5, 1, 3), (4, 64, 64, 64), (2, 65, 129, 72))
         yield from shapes("b m n k", (65_539, 1, 2, 3), (2, 2, 3, 65_539), (1, 65_539, 2, 2))
         yield from self.every_class({"b": 3, "m": 17, "n": 35, "k": 67}, layouts=LAYOUTS[1:])
+        yield from in_each_layout({"b": 2, "m": 16, "n": 32, "k": 64})
+        yield from varying({"b": 2, "n": 8, "k": 64}, "m", SMALL_BATCHES)
+        yield {"b": 1, "m": 1100, "n": 260, "k": 8, "dtype": "f32"}
         yield {"b": 2, "m": 2, "n": 5, "k": 16_384, "data": "positive"}
 
     def full(self) -> Iterable[Values]:

@@ -57,6 +57,7 @@ class Add(Op):
     def quick(self) -> Iterable[Values]:
         yield from shapes("b rows cols", (1, 1, 1), (2, 64, 128), (1, 2, 65_539))
         yield from shapes("b rows cols broadcast", (65_539, 1, 2, "cols"), (2, 65_539, 1, "batch"), (3, 3, 3, "rows"))
+        yield {"b": 1, "rows": 1025, "cols": 1024, "broadcast": "vector", "dtype": "f32"}
         yield from ({"b": 3, "rows": 5, "cols": 67, "broadcast": kind} for kind in _BROADCASTS)
         yield from self.every_class({"b": 2, "rows": 7, "cols": 33, "broadcast": "batch"}, layouts=LAYOUTS[1:])
         for kind in ("none", "vector"):
@@ -76,10 +77,11 @@ class Mul(Add):
 class Cast(RowOp):
     name = "cast"
     own_keys: ClassVar[dict[str, Key]] = KEYS | {"to": Key("f16", FLOATS)}
-    data_classes = _DATA_CLASSES
+    data_classes = (*_DATA_CLASSES, "ties")
 
     def operands(self, case: Case) -> tuple[Any, ...]:
-        return *super().operands(case), case["to"]
+        fill = fills.ties(case["to"]) if case["data"] == "ties" else None
+        return Tensor.of(case, (case["rows"], case["cols"]), fill), case["to"]
 
     def results(self, case: Case) -> tuple[Result, ...]:
         return (Result("y", {"row": case["rows"], "column": case["cols"]}, case["to"]),)
@@ -90,7 +92,10 @@ class Cast(RowOp):
     def quick(self) -> Iterable[Values]:
         pairs = [{"dtype": source, "to": target} for source, target in product(FLOATS, FLOATS) if source != target]
         for index, values in enumerate(super().quick()):
-            yield from (values | pair for pair in (pairs if "data" in values else pairs[index % 2 :: 2]))
+            if "dtype" in values:
+                yield values | {"to": "bf16" if values["dtype"] == "f16" else "f16"}
+            else:
+                yield from (values | pair for pair in (pairs if "data" in values else pairs[index % 2 :: 2]))
 
 
 OPS = (Add(), Mul(), Cast())

@@ -9,7 +9,7 @@ import numpy as np
 from seatrial.core.case import Case
 from seatrial.ops import fills, products
 from seatrial.ops.activations import swiglu
-from seatrial.ops.base import Expected, Key, Op, Result, Values, shapes, size
+from seatrial.ops.base import SMALL_BATCHES, Expected, Key, Op, Result, Values, in_each_layout, shapes, size, varying
 from seatrial.ops.bounds import SPREAD, Precision, root_sum_squares
 from seatrial.ops.operands import LAYOUTS, Tensor
 from seatrial.ops.sampling import ELEMENTS, sample, take, take64
@@ -100,6 +100,12 @@ class ExpertLinear(_ExpertOp):
         for routing in ("sparse", "same"):
             yield from shapes(keys, (1, 8, 2, 32, 64), (70, 8, 2, 33, 64), routing=routing)
         yield from self.every_class(*shapes(keys, (11, 5, 2, 19, 67)), layouts=LAYOUTS[1:])
+        yield from in_each_layout({"tokens": 8, "experts": 3, "n": 16, "k": 64})
+        yield from varying({"experts": 3, "n": 8, "k": 64}, "tokens", SMALL_BATCHES)
+        # Each expert's tokens fill whole tiles.
+        yield from shapes(keys, (128, 3, 2, 16, 32), routing="same")
+        yield from shapes(keys, (1100, 2, 1, 130, 8), routing="same", dtype="f32")
+        yield from shapes(keys, (3, 2, 1, 9, 512), format="8da4w", group=256, data="positive")
         yield from shapes(keys, (2, 2, 1, 5, 16_384), data="positive")
         for name in products.FORMATS:
             yield from shapes(keys, (1, 8, 2, 35, 512), format=name, dtype="f32")
@@ -180,6 +186,9 @@ class Moe(_ExpertOp):
         yield from shapes(keys, (1, 1, 1, 1, 1), (1, 2, 2, 64, 96), (3, 32, 4, 32, 16), (70, 4, 1, 33, 65))
         yield from shapes(keys, (65_539, 2, 1, 4, 4))
         yield from self.every_class(*shapes(keys, (19, 6, 2, 40, 56)))
+        yield from in_each_layout({"tokens": 8, "experts": 4, "width": 32, "hidden": 32})
+        yield from varying({"experts": 4, "width": 32, "hidden": 32}, "tokens", SMALL_BATCHES)
+        yield from shapes(keys, (128, 2, 2, 16, 16), dtype="f32")
 
     def full(self) -> Iterable[Values]:
         return shapes("tokens experts top width hidden", (256, 16, 4, 1024, 512))

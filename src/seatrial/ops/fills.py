@@ -9,6 +9,9 @@ from seatrial.core.dtypes import BITS, SMALLEST_NORMAL
 Fill = Callable[[np.random.Generator, int, int], np.ndarray]
 """Makes `[rows, cols]` values, where rows are all the leading axes together."""
 
+# As CUDA, Arm and x86 make them. Rounding the first by integer arithmetic carries into the sign.
+_NANS = tuple(np.array([0x7FFF_FFFF, 0x7FC0_0000, 0xFFC0_0000], np.uint32).view(np.float32))
+
 
 def normal(scale: float = 1.0, mean: float = 0.0) -> Fill:
     def fill(rng: np.random.Generator, rows: int, cols: int) -> np.ndarray:
@@ -59,6 +62,28 @@ def zero_rows(background: Fill) -> Fill:
     return fill
 
 
+def starved(background: Fill, kept: int) -> Fill:
+    """Every third row from the second is minus infinity, but for `kept` elements."""
+
+    def fill(rng: np.random.Generator, rows: int, cols: int) -> np.ndarray:
+        values = background(rng, rows, cols)
+        starving = values[1::3]
+        starving[rng.random(starving.shape).argsort(axis=-1) >= kept] = -np.inf
+        return values
+
+    return fill
+
+
+def ties(dtype: str) -> Fill:
+    """Half of these lie midway between two values of `dtype`."""
+
+    def fill(rng: np.random.Generator, rows: int, cols: int) -> np.ndarray:
+        fraction, exponent = np.frexp(normal()(rng, rows, cols))
+        return np.ldexp(np.rint(np.ldexp(fraction, BITS[dtype] + 1)), exponent - BITS[dtype] - 1)
+
+    return fill
+
+
 def _partly_masked(rng: np.random.Generator, rows: int, cols: int) -> np.ndarray:
     """Each row opens with a run of minus infinity, so that whole blocks of it hold nothing else."""
     values = normal()(rng, rows, cols)
@@ -86,7 +111,7 @@ def of_class(data: str, dtype: str) -> Fill:
         "zeros": zero_rows(normal()),
         "masked": _partly_masked,
         "subnormal": uniform(-SMALLEST_NORMAL["f16"], SMALLEST_NORMAL["f16"]),
-        "nan": planted(normal(), (np.nan,), every=3),
+        "nan": planted(normal(), _NANS, every=3),
         "inf": planted(normal(), (np.inf, -np.inf), every=3),
         "integers": integers(-2, 2),
         "onehot": planted(zeros, (1.0,)),

@@ -9,7 +9,7 @@ from seatrial import quant
 from seatrial.core.case import Case
 from seatrial.core.dtypes import NUMPY
 from seatrial.ops import fills, products
-from seatrial.ops.base import Expected, Key, Op, Result, Values, shapes, size
+from seatrial.ops.base import Expected, Key, Op, Result, Values, in_each_layout, shapes, size
 from seatrial.ops.bounds import U32, Precision
 from seatrial.ops.operands import LAYOUTS, Tensor, Weights
 from seatrial.ops.sampling import sample_rows, take, take64
@@ -60,6 +60,8 @@ class Gather(Op):
     def quick(self) -> Iterable[Values]:
         yield from shapes("rows cols n", (1, 1, 1), (5, 3, 40), (300, 1025, 7), (70_001, 4, 33), (9, 2, 65_539))
         yield from self.every_class({"rows": 21, "cols": 67, "n": 30})
+        yield from in_each_layout({"rows": 16, "cols": 64, "n": 8}, LAYOUTS[1:-1])
+        yield {"rows": 9, "cols": 1024, "n": 1025, "dtype": "f32"}
         for name in products.FORMATS:
             yield {"rows": 50, "cols": 768, "n": 9, "format": name}
         yield from shapes("format group", ("8da4w", 128), ("mlx4", 64), rows=9, cols=384, n=5)
@@ -109,6 +111,8 @@ class CacheWrite(Op):
         yield from shapes("h length d tokens", (1, 1, 1, 1), (8, 128, 64, 1), (2, 33, 80, 33), (1, 70_001, 2, 9))
         yield from shapes("h length d tokens", (1, 65_540, 1, 65_539), (65_539, 2, 1, 1))
         yield from self.every_class({"h": 3, "length": 21, "d": 37, "tokens": 5}, layouts=LAYOUTS[1:])
+        yield from in_each_layout({"h": 2, "length": 16, "d": 64, "tokens": 4})
+        yield {"h": 8, "length": 1025, "d": 128, "tokens": 1025, "dtype": "f32"}
 
     def full(self) -> Iterable[Values]:
         yield {"h": 129, "length": 131_072, "d": 128, "tokens": 4, "dtype": "bf16"}

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from seatrial import quant
 from seatrial.core.case import Case
 from seatrial.ops import products
-from seatrial.ops.base import Expected, Key, Op, Result, Values, in_each_layout, shapes, size
+from seatrial.ops.base import SMALL_BATCHES, Expected, Key, Op, Result, Values, in_each_layout, shapes, size, varying
 from seatrial.ops.bounds import Precision
 from seatrial.ops.operands import LAYOUTS, Tensor
 from seatrial.ops.sampling import sample, take
@@ -42,6 +42,10 @@ class Linear(Op):
         yield from shapes("m n k", (65_539, 2, 4), (1, 65_539, 8), (2, 3, 65_539))
         yield from self.every_class(*shapes("m n k", (33, 47, 131), (1, 70, 520)))
         yield from in_each_layout({"m": 1, "n": 32, "k": 128}, LAYOUTS[1:-1])
+        yield from in_each_layout({"m": 32, "n": 32, "k": 64}, LAYOUTS[1:-1])
+        yield from varying({"n": 18, "k": 128}, "m", SMALL_BATCHES)
+        # Enough tiles each way for a kernel to reorder them in groups, with the last group short.
+        yield from shapes("m n k dtype", (1100, 260, 8, "f32"), (260, 1100, 8, "f32"))
         yield from shapes("m n k data", (2, 9, 16_384, "positive"), (3, 17, 8191, "integers"))
 
     def full(self) -> Iterable[Values]:
@@ -71,7 +75,10 @@ class QuantizedLinear(Linear):
                 yield values | {"dtype": ("f32", "f16", "bf16")[(index + len(name)) % 3]}
             for larger in groups[1:]:
                 yield from shapes("m n k", (1, 40, 5 * larger), (19, 33, 2 * larger), format=name, group=larger)
+                yield {"m": 2, "n": 9, "k": 2 * larger, "format": name, "group": larger, "data": "positive"}
+            yield from varying({"n": 6, "k": 256, "format": name}, "m", SMALL_BATCHES)
         yield from shapes("m n k format", (1, 65_539, 32, "8da4w"), (65_539, 2, 32, "q4_0"), dtype="f16")
+        yield from shapes("m n k format", (1100, 260, 32, "8da4w"), (260, 1100, 32, "q4_0"), dtype="f32")
 
     def full(self) -> Iterable[Values]:
         for name in products.FORMATS:

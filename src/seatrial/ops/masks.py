@@ -45,4 +45,4 @@ def mask_operand(case: Case) -> Tensor | None:
         "lowest": ((b, 1, q, kv), _dense(-LARGEST[case.dtype])),
         "empty": ((1, 1, q, kv), _dense(-np.inf, empty_rows=True)),
     }[case["mask"]]
-    return Tensor(shape, case.dtype, fill) if shape else None
+    return Tensor.of(case, shape, fill) if shape else None

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,8 @@ from seatrial.ops import fills
 from seatrial.quant.tensor import Quantized
 
 LAYOUTS = ("contiguous", "padded", "offset", "transposed", "stepped", "permuted")
+MIXED = "mixed"
+"""The first, third and fifth arguments are padded and the others contiguous, so neighbours differ in strides."""
 _FRESH_ELEMENTS = 1 << 20
 
 
@@ -118,9 +120,17 @@ def generator(case: Case, seed: int, stream: int) -> np.random.Generator:
     return np.random.default_rng([seed, stream, int.from_bytes(digest[:8], "little")])
 
 
+def _laid_out(operand: Tensor | Weights, position: int) -> Tensor | Weights:
+    if isinstance(operand, Tensor) and operand.layout == MIXED:
+        return replace(operand, layout="contiguous" if position % 2 else "padded")
+    return operand
+
+
 def make_inputs(case: Case, operands: tuple[Any, ...], seed: int) -> tuple[Any, ...]:
     """The case's id and the seed fix every value."""
     return tuple(
-        operand.make(generator(case, seed, position)) if isinstance(operand, Tensor | Weights) else operand
+        _laid_out(operand, position).make(generator(case, seed, position))
+        if isinstance(operand, Tensor | Weights)
+        else operand
         for position, operand in enumerate(operands)
     )

@@ -61,10 +61,13 @@ class Rope(Op):
         for interleaved in (False, True):
             rows = (1, 1, 2, 1), (1, 8, 128, 4097), (33, 3, 80, 0), (5, 2, 256, 70_000), (7, 5, 72, 300)
             yield from shapes("tokens h d start", *rows, interleaved=interleaved)
-            yield {"tokens": 9, "h": 2, "d": 64, "start": 2047, "theta": 500_000.0, "interleaved": interleaved}
+            # Cases that differ in one number alone show a cache whose key leaves it out.
+            for theta in (500_000.0, 10_000.0):
+                yield {"tokens": 9, "h": 2, "d": 64, "start": 2047, "theta": theta, "interleaved": interleaved}
             shape = {"tokens": 6, "h": 3, "d": 96, "start": 1, "interleaved": interleaved}
             yield from self.every_class(shape, layouts=LAYOUTS[1 + interleaved :: 2])
         yield from shapes("tokens h d", (65_539, 1, 4), (2, 65_539, 2))
+        yield {"tokens": 1025, "h": 8, "d": 128, "dtype": "f32"}
 
     def full(self) -> Iterable[Values]:
         yield {"tokens": 2048, "h": 32, "d": 64, "theta": 500_000.0}

@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 import numpy as np
 
 from seatrial.core.case import Case
-from seatrial.ops.base import Expected, Key, Op, Result, Values, shapes, size
+from seatrial.ops.base import LONG_ROWS, Expected, Key, Op, Result, Values, in_each_layout, shapes, size
 from seatrial.ops.bounds import Precision
-from seatrial.ops.operands import Tensor
+from seatrial.ops.operands import LAYOUTS, Tensor
 from seatrial.ops.sampling import sample_rows, take64
 
 KEYS = {"rows": size(16), "cols": size(256)}
@@ -43,7 +43,12 @@ class RowOp(Op):
         if self.reduces:
             # On each side of the widths of subgroups and workgroups.
             yield from shapes("rows cols", (5, 31), (4, 33), (9, 64), (3, 129), (2, 1023), (3, 1025), (2, 4096))
+            yield from ({"rows": 1, "cols": cols} for cols in LONG_ROWS)
+        else:
+            # More elements than a grid of 4096 workgroups of 256 has threads.
+            yield {"rows": 1025, "cols": 1024, "dtype": "f32"}
         yield from self.every_class({"rows": 13, "cols": 203})
+        yield from in_each_layout({"rows": 4, "cols": 128}, LAYOUTS[1:-1])
 
     def full(self) -> Iterable[Values]:
         yield from shapes("rows cols", (2048, 4096), (3, 1_048_583))

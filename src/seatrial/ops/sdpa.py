@@ -9,7 +9,19 @@ import numpy as np
 
 from seatrial.core.case import Case
 from seatrial.ops import attention, fills, masks
-from seatrial.ops.base import Expected, Key, Op, Picks, Result, Values, in_each_layout, shapes, size
+from seatrial.ops.base import (
+    SMALL_BATCHES,
+    Expected,
+    Key,
+    Op,
+    Picks,
+    Result,
+    Values,
+    in_each_layout,
+    shapes,
+    size,
+    varying,
+)
 from seatrial.ops.bounds import Precision
 from seatrial.ops.operands import LAYOUTS, Tensor
 from seatrial.ops.sampling import sample
@@ -127,6 +139,11 @@ class Sdpa(Op):
         yield from (masked | {"mask": kind} for kind in masks.KINDS[1:])
         yield from shapes(_SIZES, (2, 2, 2, 37, 37, 64), mask="dense", causal=True)
         yield {"h": 2, "q": 19, "kv": 45, "d": 64, "scale": 0.3}
+        yield {"h": 2, "q": 19, "kv": 45, "d": 64}
+        small = {"b": 2, "h": 4, "hkv": 2, "q": 8, "kv": 32, "d": 32}
+        yield from in_each_layout(small | {"mask": "bias"})
+        yield from varying(small | {"q": 1, "kv": 72}, "mask", masks.KINDS[1:])
+        yield from varying(small | {"causal": True}, "q", SMALL_BATCHES)
         yield from self.every_class({"b": 2, "h": 2, "q": 35, "kv": 70, "d": 64}, layouts=LAYOUTS[1:])
         yield from self._long()
 

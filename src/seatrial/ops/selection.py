@@ -6,9 +6,10 @@ from typing import Any, ClassVar
 import numpy as np
 
 from seatrial.core.case import Case
-from seatrial.ops.base import Expected, Key, Op, Result, Values, shapes, size
+from seatrial.ops import fills
+from seatrial.ops.base import LONG_ROWS, Expected, Key, Op, Result, Values, in_each_layout, shapes, size, varying
 from seatrial.ops.bounds import Precision
-from seatrial.ops.operands import Tensor
+from seatrial.ops.operands import LAYOUTS, Tensor
 from seatrial.ops.rowwise import KEYS
 from seatrial.ops.sampling import sample_rows, take64
 from seatrial.ops.softmax import softmax
@@ -32,7 +33,8 @@ class Argmax(Op):
     data_classes = (*_DATA_CLASSES, "masked", "inf")
 
     def operands(self, case: Case) -> tuple[Any, ...]:
-        return (Tensor.of(case, (case["rows"], case["cols"])),)
+        fill = fills.starved(fills.of_class("inf", case.dtype), kept=0) if case["data"] == "inf" else None
+        return (Tensor.of(case, (case["rows"], case["cols"]), fill),)
 
     def results(self, case: Case) -> tuple[Result, ...]:
         return (Result("the value at ids", {"row": case["rows"]}, "i32"),)
@@ -49,6 +51,8 @@ class Argmax(Op):
         yield from shapes("rows cols", (1, 1), (3, 5), (65, 33), (65_539, 3), (2, 128_256))
         yield from shapes("rows cols", (9, 1025), (3, 65_539), data="onehot")
         yield from self.every_class({"rows": 37, "cols": 203})
+        yield from in_each_layout({"rows": 4, "cols": 128}, LAYOUTS[1:-1])
+        yield from varying({"rows": 3, "data": "onehot"}, "cols", LONG_ROWS)
 
     def full(self) -> Iterable[Values]:
         yield {"rows": 16_747, "cols": 128_256, "dtype": "bf16"}
@@ -57,13 +61,15 @@ class Argmax(Op):
 class TopK(Op):
     name = "top_k"
     own_keys: ClassVar[dict[str, Key]] = {"rows": size(16), "cols": size(64), "k": size(2)}
-    data_classes = _DATA_CLASSES
+    data_classes = (*_DATA_CLASSES, "inf")
 
     def problem(self, values: Values) -> str | None:
         return "k is more than cols" if values["k"] > values["cols"] else None
 
     def operands(self, case: Case) -> tuple[Any, ...]:
-        return Tensor.of(case, (case["rows"], case["cols"])), case["k"]
+        # Minus infinity alone, as where routing masks all but a group of experts. Fewer than k may be left.
+        fill = fills.starved(fills.normal(), kept=max(case["k"] // 2, 1)) if case["data"] == "inf" else None
+        return Tensor.of(case, (case["rows"], case["cols"]), fill), case["k"]
 
     def results(self, case: Case) -> tuple[Result, ...]:
         axes = {"row": case["rows"], "slot": case["k"]}
@@ -82,6 +88,8 @@ class TopK(Op):
         yield from shapes("rows cols k", (1, 1, 1), (1, 8, 2), (5, 4, 4), (33, 128, 8), (7, 385, 6), (65_539, 3, 2))
         yield from shapes("rows cols k", (3, 65_539, 2), data="onehot")
         yield from self.every_class({"rows": 37, "cols": 60, "k": 4})
+        yield from in_each_layout({"rows": 4, "cols": 128, "k": 4}, LAYOUTS[1:-1])
+        yield from varying({"rows": 3, "k": 2, "data": "onehot"}, "cols", LONG_ROWS)
 
     def full(self) -> Iterable[Values]:
         yield {"rows": 1_048_583, "cols": 2049, "k": 2, "dtype": "bf16"}

@@ -24,6 +24,8 @@ class Settings(msgspec.Struct, kw_only=True, frozen=True):
     cold: bool = False
     max_seconds: float = 0.5
     memory_limit_bytes: int | None = None
+    skip: tuple[str, ...] = ()
+    """Shell patterns of the cases that are not to be run."""
     timeout: float | None = None
     """For each call of a kernel, the first included."""
     call_seconds: float = 60.0

@@ -4,6 +4,7 @@ import math
 import re
 import time
 from collections.abc import Iterator
+from fnmatch import fnmatchcase
 from itertools import count
 from pathlib import Path
 
@@ -126,6 +127,9 @@ class Supervisor:
 
     def _attempt(self, job: Job, owed: list[Kind]) -> Iterator[Record]:
         """Takes each kind off `owed` as its Record comes."""
+        if pattern := next((p for p in self.settings.skip if job.case and fnmatchcase(job.case, p)), None):
+            yield Record(kind=owed.pop(0), status=Status.SKIPPED, cause="excluded", message=f"--skip has {pattern}.")
+            return
         if failure := self.start():
             yield msgspec.structs.replace(failure, kind=owed.pop(0))
             return

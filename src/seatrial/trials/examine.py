@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from seatrial.core.arithmetic import Arithmetic
-from seatrial.core.dtypes import bits_of
+from seatrial.core.dtypes import NUMPY, bits_of
 from seatrial.ops.base import Expected
 from seatrial.ops.bounds import Precision
 from seatrial.trials.judge import Verdict, judge, malformed
@@ -84,7 +84,10 @@ def examine(rig: Rig, trial: Prepared) -> Examined:
         verdict.fault, verdict.message = broken.fault, broken.message
     elif verdict.fault and not all(each.fault for each in verdicts):
         verdict.fault = "race"
-        verdict.message = f"The same inputs gave a right result in one call and not in another: {verdict.message}"
+        verdict.message = (
+            "The same inputs gave a right result in one call and not in another, as after a race or with work on "
+            f"another stream: {verdict.message}"
+        )
     verdict.metrics["first_call_us"] = first_seconds * 1e6
     guards += ["poison"] * poisoned + [f"{calls} calls"] * (calls > 1)
     verdict.details |= {"guards": guards, "arithmetic": trial.call.arithmetic.declared()}
@@ -95,7 +98,9 @@ def examine(rig: Rig, trial: Prepared) -> Examined:
 
 def identical(left: Outputs, right: Outputs) -> bool:
     return len(left) == len(right) and all(
-        a.dtype == b.dtype and a.tobytes() == b.tobytes() if a.itemsize > 8 else np.array_equal(bits_of(a), bits_of(b))
+        a.dtype == b.dtype
+        and (a.dtype in NUMPY.values() or a.dtype.kind in "iu")
+        and np.array_equal(bits_of(a), bits_of(b))
         for a, b in zip(left, right, strict=True)
     )
 

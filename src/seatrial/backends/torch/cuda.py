@@ -73,13 +73,12 @@ class CudaCall(TorchCall):
             self.results = [result.clone() if isinstance(result, torch.Tensor) else result for result in several]
 
         if self.backend.has_cupti:
-            self._refuse_round_trip(cupti.record(work))
+            self._refuse_round_trip(*cupti.copied_bytes(work))
         else:
             work()
 
-    def _refuse_round_trip(self, activities: list[cupti.Activity]) -> None:
+    def _refuse_round_trip(self, down: int, up: int) -> None:
         """Data that goes to the host, and a whole result's worth that comes back, was computed there."""
-        down, up = (sum(a.copied_bytes for a in activities if way in a.name) for way in ("DtoH", "HtoD"))
         smallest = min(int(np.prod(shape)) * dtype.itemsize for shape, dtype in self.task.outputs)
         if down >= self.input_bytes // 2 > 0 and up >= smallest:
             raise Unsupported(f"it fell back to the CPU: it copied {down:,} bytes to the host and {up:,} back")
@@ -87,6 +86,10 @@ class CudaCall(TorchCall):
     def time(self, calls: int, cold: bool) -> list[float]:
         flush = self.backend.flush_buffer.sum if cold else None
         return (self._time_kernels if self.backend.has_cupti else self._time_events)(calls, flush)
+
+    def release_clock(self) -> None:
+        if self.backend.has_cupti:
+            cupti.detach()
 
     def _time_kernels(self, calls: int, flush: Any) -> list[float]:
         def work() -> None:

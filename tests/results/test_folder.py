@@ -1,0 +1,46 @@
+import json
+
+import pytest
+
+from seatrial.core.errors import UsageError
+from seatrial.core.record import Record, Status
+from seatrial.results.folder import Run, RunWriter
+from seatrial.results.known import KnownFailures
+
+
+@pytest.fixture
+def run(tmp_path):
+    writer = RunWriter(tmp_path, {})
+    writer.append(Record(kind="check", status=Status.PASS, message="not UTF-8: \udcff"))
+    writer.close()
+    return tmp_path
+
+
+def test_text_that_is_not_unicode_is_stored_as_escapes(run):
+    assert [record.message for record in Run(run).records()] == ["not UTF-8: \\udcff"]
+
+
+def test_a_newer_format_is_refused_with_a_message(run):
+    (run / "results.jsonl").write_text('{"schema": 2, "kind": "novel"}\n')
+    with pytest.raises(UsageError, match="Upgrade Seatrial"):
+        list(Run(run).records())
+    (run / "run.json").write_text(json.dumps({"format": 2}))
+    with pytest.raises(UsageError, match="Upgrade Seatrial"):
+        Run(run)
+
+
+def test_a_damaged_line_is_named(run):
+    with (run / "results.jsonl").open("a") as file:
+        file.write("{oops\n")
+    with pytest.raises(UsageError, match="line 2"):
+        list(Run(run).records())
+
+
+def test_a_known_failure_that_fails_in_another_way_is_new(tmp_path):
+    path = tmp_path / "known.toml"
+    path.write_text('[[failure]]\ncase = "sdpa:*dtype=f16"\nstatus = "wrong"\n')
+    known = KnownFailures(path)
+    marked = [
+        known.mark(Record(kind="check", case="sdpa:q=1,dtype=f16", status=s)) for s in (Status.WRONG, Status.HANG)
+    ]
+    assert [record.fails_run for record in marked] == [False, True]
