@@ -1,5 +1,7 @@
 """Writes logs in the formats of other tools, and reads them as `triage` does."""
 
+# ruff: noqa: E501 - other tools' lines stay whole.
+
 import json
 import subprocess
 import sys

@@ -1,5 +1,7 @@
 """Causes: what the table knows, how lines fold into findings, and what a user can add."""
 
+# ruff: noqa: E501 - other tools' lines stay whole.
+
 import pytest
 from tool_logs import METAL, REGISTERS, findings, observer, of_kind, read
 
@@ -35,6 +37,8 @@ MESSAGES = [
     ("Thread 1: EXC_RESOURCE (RESOURCE_TYPE_MEMORY: high watermark memory limit exceeded) (limit=3072 MB)", "out_of_memory", {"limit_bytes": 3 << 30}),
     ("[  81.5] Out of memory: Killed process 77 (llama-cli) total-vm:9kB, anon-rss:2048kB", "out_of_memory", {"resident_bytes": 2 << 20}),
     ("03-01 09:00:00.000  500  500 I lowmemorykiller: Kill 'a.bench' (9), uid 1, oom_score_adj 0 to free 1024kB rss", "out_of_memory", {"resident_bytes": 1 << 20}),
+    ("MemoryError: Unable to allocate 8.00 PiB for an array with shape (1,)", "out_of_memory", {"required_bytes": 8 << 50}),
+    ("Shader '' parsing error: the `f16` extension is not supported in the current environment", "missing_feature", {}),
     ("  what():  std::bad_alloc", "out_of_memory", {}),
     ("vk::Device::allocateMemory: ErrorOutOfDeviceMemory", "out_of_memory", {}),
     ("vkQueueSubmit failed: VK_ERROR_DEVICE_LOST", "device_lost", {}),

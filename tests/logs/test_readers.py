@@ -1,5 +1,7 @@
 """Each tool's output becomes Records with the tool's own numbers."""
 
+# ruff: noqa: E501 - other tools' lines stay whole.
+
 import json
 import re
 

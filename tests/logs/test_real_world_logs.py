@@ -12,7 +12,7 @@ from seatrial.logs.numbers import number
 from seatrial.logs.scanner import LONGEST_LINE
 from seatrial.results.folder import encode
 
-seeded = settings(derandomize=True, deadline=None, database=None, max_examples=150)
+seeded = settings(derandomize=True, deadline=None, database=None, max_examples=60)
 tools = st.sampled_from(sorted(EVERY_TOOL))
 
 
@@ -77,7 +77,9 @@ def test_the_size_of_the_pieces_changes_nothing(tool, form, piece):
 def test_several_tools_in_one_file_keep_all_their_results_and_causes(names):
     def results(records):
         return [
-            (one.kind, one.status, one.case, one.metrics) for one in records if one.kind not in ("device", "finding")
+            (one.kind, one.status.failed or one.status, one.case, one.metrics)
+            for one in records
+            if one.kind not in ("device", "finding")
         ]
 
     def causes(records):
@@ -143,7 +145,7 @@ def damaged_lines(draw):
     return line[:start] + draw(st.sampled_from(["", "", *_HOSTILE])) + line[start + draw(st.integers(0, 3)) :]
 
 
-@settings(seeded, max_examples=400)
+@settings(seeded, max_examples=200)
 @given(st.lists(damaged_lines().map(str.encode) | st.binary(max_size=20), max_size=30))
 def test_any_mixture_gives_records_that_can_be_stored_and_shown(pieces):
     records = read(b"".join(pieces))

@@ -91,9 +91,10 @@ def test_results_from_two_logs_can_be_compared(tmp_path):
         samples = [round(128e9 / rate * (1 + step / 1000)) for step in range(10)]
         log = llama_bench("jsonl", [bench_result(0, 128, rate, samples_ns=samples)])
         assert seatrial("triage", "--out", name, cwd=tmp_path, input=log.encode()).returncode == 0
-    (change,) = of_kind(parsed(seatrial("compare", "before", "after", "--json", cwd=tmp_path).stdout), "compare")
-    assert change.case == "tg128:threads=4"
-    assert change.status != "pass"
+    changes = parsed(seatrial("compare", "before", "after", "--json", cwd=tmp_path).stdout)
+    (change,) = (record for record in changes if record.case == "tg128:threads=4")
+    assert change.status in ("regression", "unknown")
+    assert "decode" in change.message
 
 
 def collected_logs():

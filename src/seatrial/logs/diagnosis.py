@@ -83,6 +83,18 @@ class Diagnosis:
         else:
             self.open(sighting)
 
+    def add_report(self, sighting: Sighting, last_line: int) -> None:
+        """Adds what a crash report shows. It is known only some way past its end, when other tests may have begun."""
+        current = self.current if sighting.rule.verdict.failed else None
+        if current and (current.lead.line > last_line or sighting.line - current.last_line > NEARBY_LINES):
+            current = None
+        if current and _explains(sighting, current):
+            current.put_first(sighting)
+        elif current and _follows(sighting, current.lead):
+            current.fold(sighting)
+        else:
+            self._keep(Incident(sighting))
+
     def failed_overall(self, sighting: Sighting) -> None:
         """Adds a closing line or an exit status, which is a finding only if nothing explains it."""
         earlier = chain(self._in_test.values(), self._failures.values())
@@ -170,5 +182,6 @@ def _follows(later: Sighting, lead: Sighting) -> bool:
     if later.rank == 0:
         return True
     same_step = later.rule.phase is not None and later.rule.phase == lead.rule.phase
-    is_symptom = later.rule.level == "symptom" and (same_step or later.rule.cause == "device_lost")
+    device_gave_up = later.rule.cause == "device_lost" and lead.rule.phase in ("run", "allocate")
+    is_symptom = later.rule.level == "symptom" and (same_step or device_gave_up)
     return _related(lead, later) and (later.rule.cause == lead.rule.cause or is_symptom)

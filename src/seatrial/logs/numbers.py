@@ -2,9 +2,9 @@
 
 NUMBER = r"-?\d{1,20}(?:[.,]\d{1,20}){0,6}(?:[eE][-+]?\d{1,2})?"
 """A pattern for what `number` takes. Its bounds keep every value finite."""
-UNIT = r"(?:[kKMGT]i?B|[bB]ytes|B)\b"
+UNIT = r"(?:[kKMGTPE]i?B|[bB]ytes|B)\b"
 
-_POWERS = {"k": 1, "m": 2, "g": 3, "t": 4}
+_POWERS = {"k": 1, "m": 2, "g": 3, "t": 4, "p": 5, "e": 6}
 
 
 def number(text: str) -> float:

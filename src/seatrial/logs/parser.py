@@ -41,9 +41,9 @@ class Vocabulary:
         self._owners = list(owners.values())
         self.owners = lru_cache(_REMEMBERED)(self._find_owners)
 
-    def _find_owners(self, keywords: tuple[int, ...]) -> tuple[frozenset[int], list[Rule]]:
+    def _find_owners(self, keywords: tuple[int, ...]) -> tuple[list[int], list[Rule]]:
         """The readers, by index, and the rules that these keywords call for."""
-        readers = frozenset(index for word in keywords for index in self._owners[word][0])
+        readers = sorted({index for word in keywords for index in self._owners[word][0]})
         rules = sorted({index for word in keywords for index in self._owners[word][1]})
         return readers, [self._rules[index] for index in rules]
 
@@ -78,20 +78,19 @@ class LogParser:
         if len(keywords) > _USUAL_KEYWORDS:
             keywords = tuple(sorted(set(keywords)))
         wanted, rules = self._vocabulary.owners(keywords)
-        text = None
         if wanted or self._scanner.every_line:
-            text = without_prefix(raw.decode(errors="replace"))
-            following = 0
-            for index, reader in enumerate(self._readers):
+            text, following = _plain(raw), 0
+            for index in range(len(READERS)) if self._scanner.every_line else wanted:
+                reader = self._readers[index]
                 if reader.follow or index in wanted:
                     reader.follow = reader.follow and reader.follow - 1
                     reader.read(line, text)
                     following += reader.follow
             self._scanner.every_line = following > 0
         if rules:
-            self._diagnose(line, raw, text, keywords, rules)
+            self._diagnose(line, raw, keywords, rules)
 
-    def _diagnose(self, line: int, raw: bytes, text: str | None, keywords: tuple[int, ...], rules: list[Rule]) -> None:
+    def _diagnose(self, line: int, raw: bytes, keywords: tuple[int, ...], rules: list[Rule]) -> None:
         diagnosis = self.reading.diagnosis
         if self._floods_step != self.reading.steps or len(self._floods) >= _REMEMBERED:
             self._floods, self._floods_step = {}, self.reading.steps
@@ -101,7 +100,7 @@ class LogParser:
             for signature in signatures:
                 diagnosis.see_again(signature, line)
             return
-        sightings = sight(rules, line, without_prefix(raw.decode(errors="replace")) if text is None else text)
+        sightings = sight(rules, line, _plain(raw))
         for sighting in sightings:
             diagnosis.see(sighting)
         if len(raw) <= _REMEMBERED_BYTES:
@@ -136,6 +135,17 @@ class LogParser:
         message = f"{what} was recognised in {lines}: no result and no known failure. That does not show health."
         details = details | {"advice": "If it shows a failure that you know, add its text with --causes."}
         reading.record("finding", Status.UNKNOWN, 0, message, cause=NOT_RECOGNISED, details=details)
+
+
+def _decode(raw: bytes) -> str:
+    return without_prefix(raw.decode(errors="replace"))
+
+
+_decode_remembered = lru_cache(_REMEMBERED)(_decode)
+
+
+def _plain(raw: bytes) -> str:
+    return _decode_remembered(raw) if len(raw) <= _REMEMBERED_BYTES else _decode(raw)
 
 
 def _record_device(reading: Reading, device: Device) -> None:

@@ -12,6 +12,7 @@ LONGEST_LINE = 1 << 20
 
 _RECENT_BYTES = 8192
 _MESSAGE_BYTES = 4096
+_SLICE_BYTES = 80 << 10
 _SNIFF_BYTES = 4
 _FOLD = bytes.maketrans(b"ABCDEFGHIJKLMNOPQRSTUVWXYZ\r", b"abcdefghijklmnopqrstuvwxyz\n")
 _COLOUR = re.compile(rb"\x1b\[[0-?]*[ -/]*[@-~]")
@@ -20,10 +21,21 @@ _COLOUR = re.compile(rb"\x1b\[[0-?]*[ -/]*[@-~]")
 class Keywords:
     def __init__(self, words: Sequence[str]) -> None:
         self._automaton = BytesAhoCorasick([word.encode() for word in words], implementation=Implementation.DFA)
+        self._longest = max(len(word.encode()) for word in words)
 
     def find(self, folded: bytes) -> list[tuple[int, int, int]]:
-        """The index, start and end of every occurrence, in order of their ends."""
-        return self._automaton.find_matches_as_indexes(folded, overlapping=True)
+        """The index, start and end of each occurrence, by their ends. Repeats deep in a long line are left out."""
+        if len(folded) <= 4 * _SLICE_BYTES:
+            return self._automaton.find_matches_as_indexes(folded, overlapping=True)
+        hits = []
+        for fresh in range(0, len(folded), _SLICE_BYTES):
+            first = max(0, fresh - self._longest)
+            part = folded[first : fresh + _SLICE_BYTES]
+            found = self.find(part)
+            if b"\n" not in part:
+                found = sorted({hit[0]: hit for hit in found}.values(), key=lambda hit: hit[2])
+            hits += [(word, first + start, first + end) for word, start, end in found if first + end > fresh]
+        return hits
 
 
 class Scanner:
@@ -133,5 +145,5 @@ def _wide_encoding(head: bytes) -> str | None:
         return "utf-32"
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return "utf-16"
-    zeros = tuple(byte == 0 for byte in head[:_SNIFF_BYTES])
-    return {(False, True, False, True): "utf-16-le", (True, False, True, False): "utf-16-be"}.get(zeros)
+    zeros = "".join("0" if byte == 0 else "x" for byte in head[:_SNIFF_BYTES])
+    return {"x0x0": "utf-16-le", "0x0x": "utf-16-be"}.get(zeros)

@@ -191,7 +191,7 @@ def _open(name: str, stream: _Stream, budget: _Budget, depth: int, path: Path | 
     elif is_zip:
         if path:
             budget.packed = path.stat().st_size
-        with _ZipFile(io.FileIO(path) if path else _in_memory(stream, budget)) as file:  # type: ignore[type-var]
+        with _ZipFile(io.FileIO(path) if path else _in_memory(stream, budget)) as file:
             yield from _open_zip(name, file, budget, depth + 1)
     else:
         if depth == 0 and (
@@ -240,7 +240,7 @@ def _open_zip(name: str, file: IO[bytes], budget: _Budget, depth: int) -> Iterat
 
 def _open_tar(name: str, stream: _Stream, budget: _Budget, depth: int) -> Iterator[Log]:
     stream.allowance = LARGEST_INDEX
-    with tarfile.open(fileobj=stream, mode="r|") as archive:  # type: ignore[call-overload]
+    with tarfile.open(fileobj=stream, mode="r|") as archive:
         for member in archive:
             budget.count_members(1)
             stream.allowance = member.size + LARGEST_INDEX

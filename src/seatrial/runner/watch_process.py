@@ -56,8 +56,8 @@ class WatchedProcess:
 
     def read(self, timeout: float) -> bytes:
         """Empty if nothing came in time, or the command has ended."""
-        ready = select.select([self._output, self._channel], [], [], max(0.0, timeout))[0]
-        if self._channel in ready and not self._listen() and self.exit_code is None:
+        ready = select.select([self._output, self._channel.fileno()], [], [], max(0.0, timeout))[0]
+        if self._channel.fileno() in ready and not self._listen() and self.exit_code is None:
             # The keeper was killed, so the command's own end can no longer be learnt.
             self.exit_code = self._keeper.wait() or 1
         return self._read_ready() if self._output in ready else b""

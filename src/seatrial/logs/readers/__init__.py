@@ -1,9 +1,10 @@
 """One reader for each tool's output."""
 
-from seatrial.logs.readers.apple_reports import CrashReport, JetsamReport
 from seatrial.logs.readers.backend_ops import BackendOps
+from seatrial.logs.readers.crash_report import CrashReport
 from seatrial.logs.readers.devices import Devices, Pipelines
 from seatrial.logs.readers.generation import Generation
+from seatrial.logs.readers.jetsam_report import JetsamReport
 from seatrial.logs.readers.llama_bench import LlamaBench
 from seatrial.logs.readers.sdpa_table import SdpaTable
 from seatrial.logs.readers.xctest import XCTest

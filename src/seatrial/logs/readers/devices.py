@@ -49,12 +49,13 @@ class Devices(Reader):
 
     def read(self, line: int, text: str) -> None:
         text = text[:_LONGEST_LINE]
-        if found := _ALLOCATED.search(text):
-            # The figure after the slash is the working set.
-            device = self._metal(line)
-            if "working_set_bytes" not in device.limits:
+        if "allocated buffer" in text:
+            # The figure after the slash is the working set. A verbose log has this line for every buffer.
+            device = self.reading.device
+            if not (device and "working_set_bytes" in device.limits) and (found := _ALLOCATED.search(text)):
+                device = self._metal(line)
                 self._limit(device, "working_set_bytes", number(found[1]) * (1 << 20), line)
-        elif found := _METAL_NAME.search(text) or _METAL_DUMP.match(text):
+        elif ("name" in text or "picking" in text) and (found := _METAL_NAME.search(text) or _METAL_DUMP.match(text)):
             self._name_metal(found[found.lastindex or 1], line)
         elif found := _FAMILY.search(text):
             self._read_family(self._metal(line), found[1], int(found[2]))
@@ -143,7 +144,7 @@ class Pipelines(Reader):
         if not found:
             return
         kernel, threads, device = found[1], int(found[2]), self.reading.device
-        key = (device and device.name, kernel)
+        key = (device.name if device else None, kernel)
         if key in self._seen or len(self._seen) >= _MOST_PIPELINES:
             return
         self._seen.add(key)

@@ -11,7 +11,8 @@ from seatrial.logs.rules import Metrics
 _OBSERVER = re.compile(r"PyTorchObserver *\{([^{}]{0,2000})(\}?)")
 _FIELD = re.compile(r'\\?"(\w{1,60})\\?" *: *(\d{1,18}(?:\.\d{1,18})?)')
 _LLAMA_RATE = re.compile(
-    rf"(prompt )?eval time = {{1,20}}({NUMBER}) ms / {{1,20}}(\d{{1,9}}) (?:tokens|runs).{{0,60}} ({NUMBER}) tokens per second"
+    rf"(prompt )?eval time = {{1,20}}({NUMBER}) ms / {{1,20}}(\d{{1,9}}) (?:tokens|runs)"
+    rf".{{0,60}} ({NUMBER}) tokens per second"
 )
 _MOST_ROUNDS = 1000
 

@@ -235,7 +235,7 @@ class LlamaBench(Reader):
             gpus = []
         if name := fields.get("gpu_info" if gpus else "cpu_info"):
             return f"ggml:{gpus[0] if gpus else 'CPU'}", reading.use_device(name, line).name
-        return (f"ggml:{gpus[0]}", reading.device and reading.device.name) if gpus else ("ggml:CPU", None)
+        return (f"ggml:{gpus[0]}", reading.device.name if reading.device else None) if gpus else ("ggml:CPU", None)
 
     def finish(self) -> None:
         if self._awaits or (self._fields and "model_type" in self._fields):

@@ -1,4 +1,4 @@
-"""Apple's crash and jetsam reports, as text and as `.ips`.
+"""Apple's crash reports, as text and as `.ips`.
 
 An `.ips` file is JSON, but it is read by its keys: people paste parts of one, and cut it anywhere.
 """
@@ -9,18 +9,11 @@ from dataclasses import dataclass, field
 from seatrial.core.text import printable
 from seatrial.logs.incident import Sighting
 from seatrial.logs.reading import Reader, Reading
-from seatrial.logs.rules import Metrics, Rule
+from seatrial.logs.rules import Rule
 
-_MEMORY_ADVICE = (
+MEMORY_ADVICE = (
     "An app gets about half of the phone's memory. Use a smaller model or context, map the weights, "
     "or add the com.apple.developer.kernel.increased-memory-limit entitlement."
-)
-_JETSAM = Rule(cause="out_of_memory", family="process", summary="jetsam killed a process", advice=_MEMORY_ADVICE)
-_JETSAM_OF_OTHERS = Rule(
-    level="warning",
-    cause="out_of_memory",
-    summary="memory ran short, but the report shows no app in front being killed",
-    advice="The system makes room this way all the time. Look for a later report if the app died.",
 )
 _CRASHED = Rule(
     level="symptom",
@@ -33,7 +26,7 @@ _ENDINGS = (
     (
         ("jetsam", "per-process-limit", "exc_resource*memory"),
         Rule(
-            cause="out_of_memory", family="process", summary="the app went over its memory limit", advice=_MEMORY_ADVICE
+            cause="out_of_memory", family="process", summary="the app went over its memory limit", advice=MEMORY_ADVICE
         ),
     ),
     (
@@ -94,10 +87,12 @@ _CRASHED_THREAD = re.compile(r"Thread \d+ Crashed")
 _FRAME = re.compile(r"\s0x[0-9a-f]{1,16} (.{1,200})")
 _SYMBOL = re.compile(r'"symbol" ?: ?"([^"]{1,200})"')
 _REPORT_LINES = 400
+_MESSAGE_LINES = 30
+"""How far past the exception's fields the app's own last message can stand."""
 _FRAMES = 12
 
 
-def _read_device(reading: Reading, line: int, text: str, system: str | None) -> str | None:
+def read_device(reading: Reading, line: int, text: str, system: str | None) -> str | None:
     """Names the phone. Returns its system, which can come before it or after."""
     if found := _OS.search(text):
         system = found[1].replace("iPhone OS", "iOS")
@@ -111,6 +106,7 @@ def _read_device(reading: Reading, line: int, text: str, system: str | None) -> 
 @dataclass
 class _Crash:
     line: int = 0
+    last_line: int = 0
     evidence: str = ""
     process: str = ""
     fields: str = ""
@@ -137,7 +133,7 @@ class CrashReport(Reader):
                 self.finish()
             self.follow = _REPORT_LINES
         crash = self._crash
-        self._system = _read_device(self.reading, line, text[:4000], self._system)
+        self._system = read_device(self.reading, line, text[:4000], self._system)
         if not crash.process and (found := _PROCESS.search(text)):
             crash.process = found[1] or found[2]
         if found := _TEXT_FIELD.search(text, 0, 600):
@@ -171,7 +167,7 @@ class CrashReport(Reader):
         crash = self._crash
         if not crash.fields:
             crash.line, crash.evidence = line, text
-        crash.fields = f"{crash.fields} {value}"[:4000]
+        crash.fields, crash.last_line = f"{crash.fields} {value}"[:4000], line
         self.follow = _REPORT_LINES
 
     def finish(self) -> None:
@@ -191,110 +187,4 @@ class CrashReport(Reader):
         details = {"stack": printable("\n".join(crash.frames))} if crash.frames else {}
         subject = ", ".join(part for part in (crash.process, how) if part)
         sighting = Sighting(rule, crash.line, crash.evidence, subject=subject, details=details)
-        diagnosis = self.reading.diagnosis
-        (diagnosis.died if rule is _CRASHED else diagnosis.see)(sighting)
-
-
-_JETSAM_TOKEN = re.compile(
-    r'"(name|reason|rpages|pageSize|largestProcess)" ?: ?"?([^",}]{1,100})|"(frontmost|daemon)"|([{}])'
-)
-_JETSAM_ROW = re.compile(r"(\S.{0,60}?) +<[0-9a-f-]{32,36}> +(\d{1,12}) [^\[]{0,80}\[([a-z-]{4,40})\](.{0,80})")
-_PAGE_SIZE = re.compile(r"Page Size: +(\d{1,6})")
-_ROUTINE_REASONS = ("idle-exit", "long-idle-exit", "vnode-limit")
-_JETSAM_LINES = 200
-_MOST_KILLS = 100
-
-
-@dataclass
-class _Process:
-    line: int = 0
-    name: str = "a process"
-    reason: str = ""
-    pages: int = 0
-    states: str = ""
-
-
-class JetsamReport(Reader):
-    """A report lists every process. The one that was killed has a `reason`."""
-
-    keywords = (
-        '"largestprocess"',
-        '"pagesize"',
-        '"rpages"',
-        '"product"',
-        "largest process:",
-        "page size:",
-        "-limit]",
-        "[vm-",
-    )
-
-    def __init__(self, reading: Reading) -> None:
-        super().__init__(reading)
-        self._page_bytes = 0
-        self._largest: tuple[int, str] | None = None
-        self._nesting: list[_Process] = [_Process()]
-        self._killed: list[_Process] = []
-
-    def read(self, line: int, text: str) -> None:
-        if '"product"' in text or '"build"' in text:
-            _read_device(self.reading, line, text[:4000], None)
-        if found := _PAGE_SIZE.search(text, 0, 200):
-            self._page_bytes = int(found[1])
-        elif text.startswith("Largest process:"):
-            self._name_largest(line, text.partition(":")[2].strip()[:100])
-        elif "> " in text and (found := _JETSAM_ROW.match(text)):
-            self._note(_Process(line, found[1], found[3], int(found[2]), found[4]))
-        elif self.follow or any(key in text for key in ('"rpages"', '"largestProcess"', '"pageSize"')):
-            for token in _JETSAM_TOKEN.finditer(text):
-                self._take(line, token)
-
-    def _take(self, line: int, token: re.Match[str]) -> None:
-        key, value, process = token[1], (token[2] or "").strip(), self._nesting[-1]
-        if token[4] == "{" and len(self._nesting) < 32:
-            self._nesting.append(_Process())
-        elif token[4] == "}":
-            self._note(self._nesting.pop())
-            self._nesting = self._nesting or [_Process()]
-        elif token[3]:
-            process.states = token[3]
-        elif key == "name":
-            process.name = value
-        elif key == "reason":
-            process.line, process.reason = line, value
-        elif key == "largestProcess":
-            self._name_largest(line, value)
-        elif key and value.isdecimal() and len(value) < 12:
-            if key == "rpages":
-                process.pages, self.follow = int(value), _JETSAM_LINES
-            elif int(value) in (4096, 16384):
-                self._page_bytes = int(value)
-
-    def _name_largest(self, line: int, name: str) -> None:
-        self.finish()
-        self._largest, self.follow = (line, name), _JETSAM_LINES
-
-    def _note(self, process: _Process) -> None:
-        if process.reason and process.pages and len(self._killed) < _MOST_KILLS:
-            self._killed.append(process)
-
-    def finish(self) -> None:
-        for process in self._nesting:
-            self._note(process)
-        largest_line, largest = self._largest or (0, "")
-        kills = [process for process in self._killed if process.reason not in _ROUTINE_REASONS]
-        told = False
-        # Daemons and suspended apps are killed to make room all the time.
-        for process in kills:
-            over_own_limit = process.reason == "per-process-limit" and "daemon" not in process.states
-            if not (over_own_limit or "frontmost" in process.states or process.name == largest):
-                continue
-            metrics: Metrics = {"resident_pages": process.pages}
-            if self._page_bytes:
-                metrics["resident_bytes"] = process.pages * self._page_bytes
-            evidence = f'"name": "{process.name}", "reason": "{process.reason}", "rpages": {process.pages}'
-            subject = f"{process.name}, for {process.reason}"
-            self.reading.diagnosis.see(Sighting(_JETSAM, process.line, evidence, metrics=metrics, subject=subject))
-            told = True
-        if largest and not told:
-            self.reading.conclude(_JETSAM_OF_OTHERS, largest_line, f"Largest process: {largest}")
-        self._largest, self._nesting, self._killed = None, [_Process()], []
+        self.reading.diagnosis.add_report(sighting, crash.last_line + _MESSAGE_LINES)
