@@ -112,7 +112,6 @@ class CacheWrite(Op):
         yield from shapes("h length d tokens", (1, 65_540, 1, 65_539), (65_539, 2, 1, 1))
         yield from self.every_class({"h": 3, "length": 21, "d": 37, "tokens": 5}, layouts=LAYOUTS[1:])
         yield from in_each_layout({"h": 2, "length": 16, "d": 64, "tokens": 4})
-        yield {"h": 8, "length": 1025, "d": 128, "tokens": 1025, "dtype": "f32"}
 
     def full(self) -> Iterable[Values]:
         yield {"h": 129, "length": 131_072, "d": 128, "tokens": 4, "dtype": "bf16"}

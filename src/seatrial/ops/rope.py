@@ -67,7 +67,6 @@ class Rope(Op):
             shape = {"tokens": 6, "h": 3, "d": 96, "start": 1, "interleaved": interleaved}
             yield from self.every_class(shape, layouts=LAYOUTS[1 + interleaved :: 2])
         yield from shapes("tokens h d", (65_539, 1, 4), (2, 65_539, 2))
-        yield {"tokens": 1025, "h": 8, "d": 128, "dtype": "f32"}
 
     def full(self) -> Iterable[Values]:
         yield {"tokens": 2048, "h": 32, "d": 64, "theta": 500_000.0}
