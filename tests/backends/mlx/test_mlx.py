@@ -58,3 +58,27 @@ def test_a_users_kernels_are_checked_differentiated_and_timed(tmp_path):
 
     repro = python(tmp_path / "run" / run.of("check")[2]["details"]["repro"])
     assert (repro.returncode, "Traceback" in repro.stderr) == (1, False)
+
+
+_APPLE_GPU = """
+import mlx.core as mx
+from seatrial.backends.base import Context
+from seatrial.backends.mlx import start
+from seatrial.ops import parse_case
+
+mx.is_available = mx.metal.is_available = lambda *_: True
+mx.set_default_device = lambda device: None
+mx.device_info = lambda device: {
+    "device_name": "Apple M1", "architecture": "applegpu_g13g", "max_buffer_length": 4 << 30,
+    "max_recommended_working_set_size": 5461 << 20, "memory_size": 8 << 30, "resource_limit": 499000,
+}
+backend = start(Context())
+device = backend.describe()
+sums = backend.kernel(parse_case("quantized_linear:format=mlx4,dtype=f16")).arithmetic.accumulate
+print(device.name, device.kind, device.api, device.buffer_bytes >> 20, device.memory_bytes >> 20, sums)
+"""
+
+
+def test_an_apple_gpu_is_preferred_and_described_by_its_limits():
+    done = python("-c", _APPLE_GPU)
+    assert done.stdout == "Apple M1 gpu MLX Metal 4096 5461 f32\n", done.stderr

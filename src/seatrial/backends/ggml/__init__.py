@@ -66,7 +66,7 @@ class GgmlBackend(Backend):
         return [Feature(name, features[name] not in ("0", "none"), note=notes[name]) for name in names]
 
     def require(self, case: Case) -> None:
-        ops.require(case, self._options)
+        ops.require(case, self._options, self._library.numbers)
 
     def prepare(self, task: Task) -> Call:
         self.require(task.case)

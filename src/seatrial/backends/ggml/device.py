@@ -5,6 +5,7 @@ import itertools
 import os
 import re
 from dataclasses import dataclass
+from typing import Any
 
 import psutil
 
@@ -102,7 +103,7 @@ class Stream:
         self.features = device.announced | self._build_features()
         self.repacking_types = self._repacking_types()
 
-    def _array_from(self, function: bytes, element: type, argument: int) -> "ctypes._Pointer | None":
+    def _array_from(self, function: bytes, element: type, argument: int) -> Any:
         address = self.library.backend_reg_get_proc_address(self._registry, function)
         return ctypes.CFUNCTYPE(ctypes.POINTER(element), ctypes.c_void_p)(address)(argument) if address else None
 

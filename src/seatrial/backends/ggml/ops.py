@@ -19,24 +19,24 @@ from seatrial.core.errors import Unsupported
 _DESCENDING = 1
 _ROPE_NORMAL, _ROPE_NEOX = 0, 2
 
-# The dtypes that ggml has kernels for, where that is not all of them. Its CPU backend's supports_op accepts the
-# others too and then aborts (the switches in ggml-cpu/ops.cpp), and Vulkan's does the same for the norms.
-_KNOWN_DTYPES = {
-    **dict.fromkeys(("softmax", "rms_norm", "layer_norm", "top_k", "argmax"), ("f32",)),
-    **dict.fromkeys(("silu", "gelu", "swiglu", "rope"), ("f32", "f16")),
-}
+# Ops that ggml has for only some dtypes. Its CPU backend's supports_op accepts the others too, and then aborts in the
+# switches of ggml-cpu/ops.cpp. Vulkan's accepts them for the norms.
+_F32_ONLY = ("softmax", "rms_norm", "layer_norm", "top_k", "argmax")
+_BF16_SINCE_1_0 = ("silu", "gelu", "swiglu", "rope")
 
 
-def require(case: Case, options: Options) -> None:
+def require(case: Case, options: Options, version: tuple[int, ...]) -> None:
     if case.op not in _BUILDERS:
         raise Unsupported(f"ggml has no {case.op}")
     if case.get("format", "none") not in ("none", *TYPES):
         raise Unsupported(f"ggml has no {case['format']} format")
     if case.op == "sdpa_backward" and case.dtype != "f32":
         raise Unsupported("ggml has gradients in f32 only")
-    known = _KNOWN_DTYPES.get(case.op, FLOATS)
+    known: tuple[str, ...] = ("f32",) if case.op in _F32_ONLY else FLOATS
+    if case.op in _BF16_SINCE_1_0 and version < (1,):
+        known = ("f32", "f16")
     if options.types == "known" and case.dtype not in known:
-        raise Unsupported(f"ggml has {case.op} in {' and '.join(known)} only")
+        raise Unsupported(f"this ggml has {case.op} in {' and '.join(known)} only")
 
 
 def build(graph: Graph, op: str, options: Options) -> None:
