@@ -50,7 +50,7 @@ class Contest:
     def __init__(self, op: str, seed: int, with_others: bool) -> None:
         self.op: Op = get_op(op)
         self.seed = seed
-        # The order changes only how soon a fault is caught.
+        # Cheap cases first, as the search stops at the first catch.
         self.cases = sorted(_quick_cases(op), key=lambda case: self.op.flops(case) + sum(self.op.tensor_bytes(case)))
         self.samples: dict[str, list[Sample]] = {"ordinary": [], "our cases": []}
         rig = rig_for(None, seed)
