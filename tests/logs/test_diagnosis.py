@@ -142,9 +142,10 @@ def test_a_failure_that_the_program_recovers_from_is_a_warning():
     assert findings(log) == [("warning", "out_of_memory")]
 
 
-def test_a_flood_is_counted_and_hides_nothing():
+@pytest.mark.parametrize("piece", [1000, 1 << 18])
+def test_a_flood_is_counted_and_hides_nothing(piece):
     flood = "".join(f"App[1:{index}] {VICTIM}\n" for index in range(1000))
-    first, second = read(f"{flood}Missing operator: [1] aten::sort\n{flood}")
+    first, second = read(f"{flood}Missing operator: [1] aten::sort\n{flood}", piece)
     assert (first.details["count"], second.cause, second.details["line"]) == (2000, "missing_kernel", 1001)
 
 

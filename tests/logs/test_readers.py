@@ -138,6 +138,11 @@ class TestLlamaBench:
         assert [record.metrics for record in of_kind(read(log), "llm")] == [{"prefill_tok_s": 800.25}]
         assert findings(log) == [("error", "interrupted")]
 
+    @pytest.mark.parametrize("form", ["md", "csv", "jsonl"])
+    def test_a_rate_that_is_no_number_is_unknown_and_not_dropped(self, form):
+        records = of_kind(read(llama_bench(form).replace("800.25", "nan")), "llm")
+        assert [(record.status, bool(record.metrics)) for record in records] == [("unknown", False), ("pass", True)]
+
     def test_a_known_crash_explains_the_missing_end(self):
         assert findings(llama_bench("md").partition("\n\n")[0] + "\nCUDA error: out of memory\n") == [
             ("oom", "out_of_memory")

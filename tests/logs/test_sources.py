@@ -74,6 +74,14 @@ def test_pipes_and_loops_in_a_folder_are_passed_over(triaged, tmp_path):
     assert triaged({"a.log": FAILING}) == [("a.log", "registers")]
 
 
+def test_programs_and_a_runs_own_files_are_not_read_as_logs(triaged):
+    files = {"bench": b"\x7fELF\2\0" + FAILING, "run/run.json": b"{}", "run/results.jsonl": FAILING}
+    assert triaged(files | {"run/logs/command.log": FAILING}) == [
+        ("bench", "not_recognised"),
+        ("run/logs/command.log", "registers"),
+    ]
+
+
 def test_a_cut_gzip_is_read_up_to_the_cut_and_the_other_files_too(triaged):
     packed = gzip.compress(FAILING + os.urandom(100_000).hex().encode())
     with pytest.raises(UsageError, match=r"a\.gz is cut off"):

@@ -1,6 +1,6 @@
 """The commands that read other tools' output."""
 
-import sys
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -33,7 +33,7 @@ def triage(
     """Read other tools' logs: their results, and why they died."""
     from seatrial.runner.watch_runs import LogRun, triage_run
 
-    if not logs and sys.stdin.isatty():
+    if not logs and os.isatty(0):
         raise typer.BadParameter("give a file, a folder or an archive, or pipe a log in.", param_hint="LOG")
     run = LogRun(causes=causes or [], save_profile=save_profile, device=device, out=out, resume=resume, json=json)
     raise typer.Exit(triage_run(logs or ["-"], run))

@@ -61,9 +61,9 @@ class Diagnosis:
         else:
             self.open(sighting)
 
-    def see_again(self, signature: Signature, line: int) -> None:
-        """Counts one more line of a flood, at far less cost than `see`."""
-        self._repeats[signature] += 1
+    def see_again(self, signature: Signature, line: int, times: int = 1) -> None:
+        """Counts more lines of a flood, at far less cost than `see`."""
+        self._repeats[signature] += times
         if self.current and signature[0].level in ("fatal", "symptom"):
             self.current.last_line = line
 

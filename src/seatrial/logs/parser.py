@@ -1,5 +1,6 @@
 """Reads one log as it comes, and gives its results at once and its findings at the end."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import lru_cache
 from pathlib import Path
@@ -19,6 +20,7 @@ NOT_RECOGNISED = "not_recognised"
 
 _FLOOD_LINES = 64
 """After this many lines that differ only in their digits, more of them are counted and not read."""
+_DIGITS = b"0123456789"
 _USUAL_KEYWORDS = 16
 _REMEMBERED = 4096
 _REMEMBERED_BYTES = 1024
@@ -51,11 +53,13 @@ class Vocabulary:
 class LogParser:
     def __init__(self, source: str, vocabulary: Vocabulary, emit: Callable[[Record], None]) -> None:
         self._vocabulary = vocabulary
-        self._scanner = Scanner(vocabulary.keywords)
+        self._scanner = Scanner(vocabulary.keywords, self._count_flood)
         self.reading = Reading(source, self._scanner, emit)
         self._readers: list[Reader] = [reader(self.reading) for reader in READERS]
         self._floods: dict[tuple[bytes, tuple[int, ...]], tuple[int, list[Signature]]] = {}
         self._floods_step = 0
+        self._flooding: dict[bytes, list[Signature]] = {}
+        """The lines, without digits, that the last block repeated and that no reader wants."""
 
     @property
     def in_tests(self) -> bool:
@@ -88,17 +92,34 @@ class LogParser:
                     following += reader.follow
             self._scanner.every_line = following > 0
         if rules:
-            self._diagnose(line, raw, keywords, rules)
+            self._diagnose(line, raw, keywords, rules, bool(wanted))
 
-    def _diagnose(self, line: int, raw: bytes, keywords: tuple[int, ...], rules: list[Rule]) -> None:
+    def _count_flood(self, block: bytes) -> bool:
+        """A dead GPU prints one error millions of times. A block of nothing else is counted in one step."""
+        if not self._flooding:
+            return False
+        counts = Counter(block.translate(None, _DIGITS + b"\r").split(b"\n"))
+        del counts[b""]
+        if not counts.keys() <= self._flooding.keys() or self._floods_step != self.reading.steps:
+            self._flooding = {}
+            return False
+        last_line = self._scanner.lines + block.count(b"\n")
+        for text, count in counts.items():
+            for signature in self._flooding[text]:
+                self.reading.diagnosis.see_again(signature, last_line, count)
+        return True
+
+    def _diagnose(self, line: int, raw: bytes, keywords: tuple[int, ...], rules: list[Rule], for_readers: bool) -> None:
         diagnosis = self.reading.diagnosis
         if self._floods_step != self.reading.steps or len(self._floods) >= _REMEMBERED:
-            self._floods, self._floods_step = {}, self.reading.steps
-        key = (raw[: _REMEMBERED_BYTES + 1].translate(None, b"0123456789"), keywords)
+            self._floods, self._flooding, self._floods_step = {}, {}, self.reading.steps
+        key = (raw[: _REMEMBERED_BYTES + 1].translate(None, _DIGITS), keywords)
         seen, signatures = self._floods.get(key) or (0, [])
         if seen >= _FLOOD_LINES and len(raw) <= _REMEMBERED_BYTES:
             for signature in signatures:
                 diagnosis.see_again(signature, line)
+            if signatures and not for_readers and len(self._flooding) < _REMEMBERED:
+                self._flooding[key[0]] = signatures
             return
         sightings = sight(rules, line, _plain(raw))
         for sighting in sightings:

@@ -3,7 +3,7 @@
 import codecs
 import re
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from ahocorasick_rs import BytesAhoCorasick, Implementation
 
@@ -41,7 +41,9 @@ class Keywords:
 class Scanner:
     """Lines are numbered as `grep -n` does. A carriage return ends a line too, as after a progress bar."""
 
-    def __init__(self, keywords: Keywords) -> None:
+    def __init__(self, keywords: Keywords, take_whole: Callable[[bytes], bool]) -> None:
+        """`take_whole` is offered each block of lines first, and says whether it has dealt with them all."""
+        self._take_whole = take_whole
         self.every_line = False
         """While it is set, lines without a keyword are given too."""
         self.at_cut_end = False
@@ -116,7 +118,7 @@ class Scanner:
             block = _COLOUR.sub(b"", block)
         self._block = block
         folded = block.translate(_FOLD)
-        hits = self._keywords.find(folded)
+        hits = self._keywords.find(folded) if self.every_line or not self._take_whole(block) else []
         words, starts, ends = zip(*hits, strict=True) if hits else ((), (), ())
         size, total = len(block), len(hits)
         position = counted = index = 0

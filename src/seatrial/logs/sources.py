@@ -35,6 +35,16 @@ _OTHER_FORMATS = {
     b"Rar!\x1a\x07": "rar",
     b"BZh91AY": "bzip2",
 }
+# A program holds the text of every error that it can print. These are ELF, Mach-O, ar, GGUF, PNG and JPEG.
+_BINARY_FORMATS = (
+    b"\x7fELF",
+    b"\xcf\xfa\xed\xfe",
+    b"\xca\xfe\xba\xbe",
+    b"!<arch>\n",
+    b"GGUF\x03",
+    b"\x89PNG",
+    b"\xff\xd8\xff",
+)
 _DAMAGE = (OSError, zlib.error, zipfile.BadZipFile, tarfile.TarError, NotImplementedError, ValueError)
 
 
@@ -45,8 +55,8 @@ class Unreadable(UsageError):
 @dataclass
 class Log:
     name: str
-    chunks: Iterator[bytes]
-    """Raises `Unreadable` where the data is damaged or cut off, after all that could be read."""
+    chunks: Iterator[bytes] | None
+    """None for a program, a model or a picture. Raises `Unreadable` where the data is damaged or cut off, after all that could be read."""
 
 
 class _Budget:
@@ -153,6 +163,9 @@ def _files_in(folder: Path) -> list[Path]:
     files = []
     for parent, folders, names in os.walk(folder, onerror=refuse):
         folders[:] = sorted(name for name in folders if not name.startswith(".") and name != "seatrial-runs")
+        if "run.json" in names and "results.jsonl" in names:
+            # A run of Seatrial's own quotes its logs in its other files.
+            folders[:], names = [name for name in folders if name == "logs"], []
         files += [path for name in sorted(names) if not name.startswith(".") and (path := Path(parent, name)).is_file()]
     return files
 
@@ -163,6 +176,8 @@ def logs_in(path: Path | None) -> Iterator[Log]:
     budget = _Budget(name)
     try:
         if path is None:
+            if sys.stdin is None:
+                raise Unreadable("standard input is closed.")
             yield from _open(name, _Stream(sys.stdin.buffer, budget.count_packed), budget, 0)
             return
         with path.open("rb") as file:
@@ -198,7 +213,8 @@ def _open(name: str, stream: _Stream, budget: _Budget, depth: int, path: Path | 
             kind := next((kind for mark, kind in _OTHER_FORMATS.items() if head.startswith(mark)), None)
         ):
             raise budget.refuse(f"is in {kind} format, and only zip, gzip and tar are read")
-        yield Log(name, _chunks(name, stream))
+        is_binary = head.startswith(_BINARY_FORMATS) or (head.startswith(b"MZ") and b"\0\0\0" in head)
+        yield Log(name, None if is_binary else _chunks(name, stream))
 
 
 def _chunks(name: str, stream: _Stream) -> Iterator[bytes]:

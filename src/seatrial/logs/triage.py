@@ -6,8 +6,9 @@ from pathlib import Path
 
 from seatrial.core.errors import UsageError
 from seatrial.core.profile import Profile
-from seatrial.core.record import Record
-from seatrial.logs.parser import LogParser, Vocabulary
+from seatrial.core.record import Record, Status
+from seatrial.core.text import printable
+from seatrial.logs.parser import NOT_RECOGNISED, LogParser, Vocabulary
 from seatrial.logs.reading import MOST_DEVICES, Device
 from seatrial.logs.sources import Unreadable, logs_in
 
@@ -23,6 +24,9 @@ def triage(inputs: list[Path | None], vocabulary: Vocabulary, emit: Callable[[Re
             found = False
             for log in logs_in(path):
                 found = True
+                if log.chunks is None:
+                    emit(_not_a_log(log.name))
+                    continue
                 parser = LogParser(log.name, vocabulary, emit)
                 try:
                     for chunk in log.chunks:
@@ -43,6 +47,12 @@ def triage(inputs: list[Path | None], vocabulary: Vocabulary, emit: Callable[[Re
     return list(devices.values())
 
 
+def _not_a_log(name: str) -> Record:
+    details = {"source": printable(name), "line": 0}
+    message = "This is a program, a model or a picture, and was not read."
+    return Record(kind="finding", status=Status.UNKNOWN, cause=NOT_RECOGNISED, message=message, details=details)
+
+
 def profile_of(devices: list[Device], wanted: str | None) -> Profile:
     """Only what the logs state goes in, with the limits of the GPU's family. The rest stays unknown."""
     described = [device for device in devices if device.limits or device.features]
@@ -58,7 +68,7 @@ def profile_of(devices: list[Device], wanted: str | None) -> Profile:
     return Profile(
         name=name,
         device=device.name,
-        api=device.api.lower(),
+        api=device.api,
         limits=device.limits,
         features=device.features,
         sources=device.sources,

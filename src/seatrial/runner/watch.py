@@ -131,14 +131,18 @@ def _follow(
         )
         since, seconds, rule, reason = min(limits, key=lambda limit: limit[0] + (limit[1] or math.inf))
         left = since + (seconds or math.inf) - time.monotonic()
-        if seconds and left <= 0:
-            return rule, reason.format(seconds), seconds
-        if data := process.read(min(left, 60.0)):
+        data = process.read(min(left, 60.0))
+        # Output that waited while Seatrial itself was suspended is no silence.
+        overdue = left <= 0 and process.exit_code is None and not (data and rule is _STALLED)
+        if data:
             output.write(data)
             parser.feed(data)
             heard = time.monotonic()
             if progress != (progress := (parser.reading.steps, parser.in_tests)):
                 stepped = heard
+                overdue = overdue and rule is not _TEST_OVERRAN
+        if overdue and seconds:
+            return rule, reason.format(seconds), seconds
     return None
 
 

@@ -107,12 +107,16 @@ class LlamaBench(Reader):
             )
         test, rate = _TEST.fullmatch(row.get("test", "")), _RATE.fullmatch(row.get("t/s", ""))
         cut = self.reading.scanner.at_cut_end and not text.endswith("|")
-        if not (test and rate and (test[1] or test[2])) or cut:
+        if not (test and (test[1] or test[2])) or cut:
             return False
         fields = {long: row.get(short, row.get(long, "")) for short, long, _ in _SETTINGS}
-        fields |= {"model_type": row["model"], "backends": row.get("backend", ""), "avg_ts": rate[1]}
+        fields |= {
+            "model_type": row["model"],
+            "backends": row.get("backend", ""),
+            "avg_ts": rate[1] if rate else row["t/s"],
+        }
         fields |= {"n_prompt": test[1] or "0", "n_gen": test[2] or "0", "n_depth": test[3] or "0"}
-        return self._record(line, text, fields | ({"stddev_ts": rate[2]} if rate[2] else {}), [])
+        return self._record(line, text, fields | ({"stddev_ts": rate[2]} if rate and rate[2] else {}), [])
 
     def _read_csv(self, line: int, text: str) -> bool:
         if "avg_ts" in text.lower() and (header := Header(text)).has("n_prompt", "n_gen", "avg_ts"):
@@ -184,9 +188,11 @@ class LlamaBench(Reader):
             self._fields[self._key], self._key = token["word"] or token["text"], None
 
     def _record(self, line: int, text: str, fields: dict[str, str], samples_ns: list[float]) -> bool:
+        # A spreadsheet writes whole numbers back as 512.0.
+        fields = {name: value.removesuffix(".0") if value[:-2].isdecimal() else value for name, value in fields.items()}
         prompt, generated, depth = (fields.get(name, "") for name in ("n_prompt", "n_gen", "n_depth"))
-        rate = re.fullmatch(NUMBER, fields.get("avg_ts", ""))
-        if not (rate and all(count.isdecimal() and len(count) < 10 for count in (prompt, generated))):
+        model = fields.get("model_type") or fields.get("model_filename")
+        if not (model and all(count.isdecimal() and len(count) < 10 for count in (prompt, generated))):
             return False
         tokens = int(prompt) + int(generated)
         test = "+".join(f"{name}{int(count)}" for name, count in (("pp", prompt), ("tg", generated)) if int(count))
@@ -197,7 +203,8 @@ class LlamaBench(Reader):
             value = {"true": "1", "false": "0"}.get(value.lower(), value)
             if value and value not in defaults:
                 settings.append(f"{short}={value}")
-        speed, details = number(rate[0]), _details(fields)
+        rate, details = re.fullmatch(NUMBER, fields.get("avg_ts", "")), _details(fields)
+        speed = number(rate[0]) if rate and tokens else 0.0
         message = f"{test}: {speed:.2f}" + (f" ± {details['stddev']:.2f}" if "stddev" in details else "") + " tok/s."
         samples = [tokens * 1e9 / ns for ns in samples_ns if ns > 0]
         if moved := verdicts.drift(samples, "tok/s"):
@@ -206,14 +213,14 @@ class LlamaBench(Reader):
         backend, device = self._where(line, fields)
         self.reading.record(
             "llm",
-            Status.PASS if speed > 0 and tokens else Status.UNKNOWN,
+            Status.PASS if speed > 0 else Status.UNKNOWN,
             line,
-            message,
+            message if speed > 0 else f"{test}: {fields.get('avg_ts', '')[:40]!r} is no rate.",
             backend=backend,
             device=device,
-            model=fields.get("model_type") or fields.get("model_filename"),
+            model=model,
             case=test + (":" + ",".join(settings) if settings else ""),
-            metrics={metric: speed},
+            metrics={metric: speed} if speed > 0 else {},
             samples={metric: samples} if samples else {},
             details=details,
         )
