@@ -93,7 +93,7 @@ def falls_back(x):
     warnings.warn(
         "The operator 'aten::silu' is not currently supported on the MPS backend and will fall back to run on the CPU.",
         stacklevel=1,
-    )  # noqa: E501
+    )
     return torch.nn.functional.silu(x)
 
 

@@ -165,10 +165,10 @@ class ArrayCall(Call):
                 before, inside, total = bits_of(entry.storage.flat), 0, 0
                 for start in range(0, before.size, _COMPARED_AT_ONCE):
                     part = slice(start, start + _COMPARED_AT_ONCE)
-                    total += np.count_nonzero(bits_of(self.backend.download(entry.flat[part])) != before[part])
+                    total += int(np.count_nonzero(bits_of(self.backend.download(entry.flat[part])) != before[part]))
                 if total:
                     after = bits_of(self.backend.download(entry.flat))
-                    inside = np.count_nonzero(entry.storage.view(after) != entry.storage.view(before))
+                    inside = int(np.count_nonzero(entry.storage.view(after) != entry.storage.view(before)))
                 self._differences.append((entry.position, inside, total))
         return self._differences
 

@@ -1,5 +1,6 @@
 """The `seatrial` command: its subcommands, and how exceptions and signals become exit statuses."""
 
+import io
 import signal
 import sys
 from types import FrameType
@@ -51,6 +52,8 @@ def _interrupt(number: int, frame: FrameType | None) -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     for name in ("SIGTERM", "SIGHUP"):
         # A signal that is already ignored, as under nohup, stays ignored.
         if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) is not signal.SIG_IGN:

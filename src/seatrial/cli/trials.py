@@ -16,7 +16,7 @@ def settings_from(flags: dict[str, Any]) -> "Settings":
     from seatrial.core.profile import load_profile
     from seatrial.runner.protocol import Settings
 
-    given = {name: flags[name] for name in ("seed", "timeout", "validate", "cold") if name in flags}
+    given: dict[str, Any] = {name: flags[name] for name in ("seed", "timeout", "validate", "cold") if name in flags}
     given["skip"] = tuple(flags.get("skip") or ())
     if "max_time" in flags:
         given["max_seconds"] = flags["max_time"]

@@ -16,7 +16,7 @@ def poisoned(count: int, dtype: np.dtype) -> np.ndarray:
     raw = np.full(count * dtype.itemsize + 256, POISON, np.uint8)
     start = -raw.ctypes.data % 256
     # A memoryview stops NumPy from collapsing `base` past this array, which `Storage.of` relies on.
-    return np.frombuffer(memoryview(raw)[start : start + count * dtype.itemsize], dtype)
+    return np.frombuffer(raw.data[start : start + count * dtype.itemsize], dtype)
 
 
 @dataclass(frozen=True)

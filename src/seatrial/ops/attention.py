@@ -149,5 +149,5 @@ def backward(attention: Attention, grad_out: np.ndarray) -> list[tuple[np.ndarra
     if sums.shape[3] > 1:
         # Grouped heads may each be stored in the dtype before they are added.
         errors += precision.rounding(sums, precision.dtype)
-    tainted = attention.by_group(empty).any(axis=(2, 3), keepdims=True)[:, :, 0]
+    tainted = np.asarray(attention.by_group(empty).any(axis=(2, 3)))[..., None]
     return [(dq, dq_error, empty), *((sums[i].sum(axis=2), errors[i].sum(axis=2), tainted) for i in (0, 1))]

@@ -34,7 +34,7 @@ class Key:
     """Sizes always show in the id, and are what shrinking reduces."""
     minimum: float = 0
 
-    def default_for(self, values: Values) -> Any:
+    def default_for(self, values: Mapping[str, Any]) -> Any:
         return self.default(values) if callable(self.default) else self.default
 
 

@@ -83,7 +83,7 @@ class Terminal:
         self._remarks.append(line)
 
     def say(self, line: str, style: str | None = None) -> None:
-        text = printable(line).encode(self._stream.encoding, "backslashreplace").decode(self._stream.encoding)
+        text = printable(line)
         try:
             styled = f"\x1b[{_COLOURS[style]}m{text}\x1b[0m" if style and self._colour else text
             print(styled, file=self._stream, flush=True)

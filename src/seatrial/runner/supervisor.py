@@ -85,7 +85,8 @@ class Supervisor:
         self._worker = WorkerProcess(self.spec, self.settings.validate, self._log)
         self._oom_kills = system_oom_kills()
         entry = None if self.spec.is_file else registered_backends()[self.spec.name].value
-        self._worker.send(Setup(self.spec.text, entry, self.settings, self.folder and str(self.folder.resolve())))
+        folder = str(self.folder.resolve()) if self.folder else None
+        self._worker.send(Setup(self.spec.text, entry, self.settings, folder))
         try:
             message = self._receive()
         except _OutOfTime:

@@ -32,7 +32,8 @@ def kernel_tests(
     """
     spec = BackendSpec.parse(os.fspath(backend))
     spec.require_known()
-    selection = Selection(suite, *((v,) if isinstance(v, str) else tuple(v) for v in (ops, dtypes, cases)))
+    ops, dtypes, cases = ((names,) if isinstance(names, str) else names for names in (ops, dtypes, cases))
+    selection = Selection(suite, tuple(ops), tuple(dtypes), tuple(cases))
     supervisor = Supervisor(spec, Settings(seed=seed, timeout=timeout), folder=None)
     atexit.register(supervisor.close)
     failure = supervisor.start()

@@ -40,7 +40,8 @@ def checked(rig: Rig, trial: Prepared) -> tuple[Record, Examined]:
 def _record(rig: Rig, trial: Prepared, examined: Examined) -> Record:
     verdict = examined.verdict
     metrics, details = trial.call.metrics | verdict.metrics, trial.call.details | verdict.details
-    status, cause, message = Status.WRONG, "wrong_result", verdict.message
+    status, message = Status.WRONG, verdict.message
+    cause: str | None = "wrong_result"
     if verdict.fault:
         details["fault"] = verdict.fault
     elif not metrics["checked_elements"]:

@@ -24,7 +24,7 @@ def pattern(result: Result, indices: list[np.ndarray], wrong: np.ndarray) -> tup
         return ("at an edge", "the very last") if at_end else ("scattered", "on its own")
     found = []
     for axis, (name, length) in enumerate(result.axes.items()):
-        hit = wrong.any(axis=tuple(other for other in range(wrong.ndim) if other != axis))
+        hit = np.asarray(wrong.any(axis=tuple(other for other in range(wrong.ndim) if other != axis)))
         # A few wrong elements always fall in a few rows. A pattern needs more than chance gives.
         ways = 1 if hit[hit.argmax() :].all() else math.comb(hit.size, min(int(hit.sum()), int((~hit).sum()), 4))
         by_chance = float(hit.mean()) ** int(wrong.sum()) * ways

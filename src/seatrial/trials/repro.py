@@ -31,7 +31,8 @@ def write_repro(rig: Rig, case: Case, worst: list[int], failure: Record) -> str 
     source = rig.backend.repro_source(case)
     if source is None or rig.folder is None:
         return None
-    op, arrays = get_op(case.op), {}
+    op = get_op(case.op)
+    arrays: dict[str, Any] = {}
     inputs = make_inputs(case, op.operands(case), rig.seed)
     arguments = [_argument(f"input{position}", value, arrays) for position, value in enumerate(inputs)]
     precision = Precision(Arithmetic(**failure.details.get("arithmetic", {})), case.dtype)

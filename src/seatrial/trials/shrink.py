@@ -46,7 +46,7 @@ def shrink(rig: Rig, case: Case, failure: Record, seconds: float) -> tuple[Case,
 
     for name, key in op.keys.items():
         if not key.is_size and name not in ("dtype", "format", "to"):
-            accept({name: key.default_for(dict(case.values))})
+            accept({name: key.default_for(case.values)})
     if "hkv" in op.keys:
         accept({"h": 1, "hkv": 1}) or accept({"h": case["h"] // case["hkv"], "hkv": 1})
     steps = {name: _step(case, name) for name, key in op.keys.items() if key.is_size}
