@@ -3,6 +3,8 @@
 Both sides are timed alike: a run of calls between two device timestamps, each call waiting for the one before and
 reading another copy of the weights or KV cache, so that the cache is cold. For PyTorch the run is a CUDA graph, which
 keeps its host time out. Each result of `native` is checked before it is timed and again afterwards.
+
+    python benchmarks/native_speed.py [attention] [8da4w] [formats]
 """
 
 import sys
@@ -17,12 +19,12 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import linear, scaled_dot_product_attention
 
-from seatrial import quant
 from seatrial.backends.base import Context
 from seatrial.backends.native.backend import NativeBackend
 from seatrial.backends.native.timing import FLUSH_BYTES, Rotation
 from seatrial.core.record import Status
 from seatrial.ops import get_op, parse_case
+from seatrial.quant.tensor import Quantized
 from seatrial.trials.ceilings import copy_gb_s
 from seatrial.trials.check import checked
 from seatrial.trials.examine import compare
@@ -66,19 +68,20 @@ def time_native(rig: Rig, case_id: str) -> Timed:
         return Timed(us, record.details["variant"], size_bytes, call.peak_bytes(), trial.inputs)
 
 
+def elapsed_us(work: Callable[[], Any]) -> float:
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    # The timed work queues behind the same work, so the host's time to launch it does not count.
+    work()
+    start.record()
+    work()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) * 1e3
+
+
 def time_torch(function: Callable[..., Any], streamed: Sequence[torch.Tensor]) -> float:
     count = min(-(-FLUSH_BYTES // sum(tensor.nbytes for tensor in streamed)), 128)
     copies = [[tensor.clone() for tensor in streamed] for _ in range(count)]
-
-    def elapsed_us(work: Callable[[], Any]) -> float:
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        # The timed work queues behind the same work, so the host's time to launch it does not count.
-        work()
-        start.record()
-        work()
-        end.record()
-        end.synchronize()
-        return start.elapsed_time(end) * 1e3
 
     calls = max(int(RUN_US / min(elapsed_us(partial(function, *streamed)) for _ in range(3))), count)
     graph = torch.cuda.CUDAGraph()
@@ -92,24 +95,28 @@ def on_gpu(array: np.ndarray, dtype: torch.dtype) -> torch.Tensor:
     return torch.from_numpy(array.astype(np.float32)).cuda().to(dtype)
 
 
-def time_torch_linear(x_values: np.ndarray, weights: quant.Quantized) -> tuple[float, float]:
-    """`_weight_int4pack_mm` with its fastest packing, and cuBLAS in bf16, on the same weights."""
-    x, dense = on_gpu(x_values, torch.bfloat16), on_gpu(quant.dequantize(weights), torch.bfloat16)
-    codes = torch.from_numpy((weights.data << 4) | (weights.data >> 4)).cuda()
-    scales = on_gpu(weights.scales, torch.bfloat16).T
-    factors = torch.stack([scales, torch.zeros_like(scales)], dim=-1).contiguous()
+def time_torch_linear(x_values: np.ndarray, weights: Quantized) -> tuple[float, float, float]:
+    """On the same weights: `_weight_int4pack_mm` as torchao packs for it, at its fastest packing, and bf16 cuBLAS."""
+    x, scales = on_gpu(x_values, torch.bfloat16), on_gpu(weights.scales, torch.bfloat16)
+    pairs = torch.from_numpy(weights.data).cuda()
+    codes = torch.stack([pairs & 15, pairs >> 4], dim=-1).view(*scales.shape, 32)
+    dense = ((codes.to(torch.bfloat16) - 8) * scales[..., None]).view(weights.shape)
+    factors = torch.stack([scales.T, torch.zeros_like(scales.T)], dim=-1).contiguous()
 
     def int4(packed: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
         return torch._weight_int4pack_mm(x, packed, 32, factors)
 
-    packings = [torch._convert_weight_to_int4pack(codes, tiles) for tiles in (2, 4, 8)]
-    torch.testing.assert_close(int4(packings[-1], factors), linear(x, dense), atol=0.05, rtol=0.02)
-    return min(time_torch(int4, (packed, factors)) for packed in packings), time_torch(partial(linear, x), (dense,))
+    times_us = {}
+    for inner_k_tiles in (2, 4, 8):
+        packed = torch._convert_weight_to_int4pack((pairs << 4) | (pairs >> 4), inner_k_tiles)
+        torch.testing.assert_close(int4(packed, factors), linear(x, dense), atol=0.05, rtol=0.02)
+        times_us[inner_k_tiles] = time_torch(int4, (packed, factors))
+    return times_us[8], min(times_us.values()), time_torch(partial(linear, x), (dense,))
 
 
-def time_cudnn(inputs: tuple[Any, ...], dtype: torch.dtype) -> float:
+def time_torch_sdpa(inputs: tuple[Any, ...], dtype: torch.dtype, kernel: SDPBackend) -> float:
     q, k, v = (on_gpu(array, dtype) for array in inputs[:3])
-    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+    with sdpa_kernel(kernel):
         return time_torch(partial(scaled_dot_product_attention, q, is_causal=inputs[4], enable_gqa=True), (k, v))
 
 
@@ -121,30 +128,36 @@ def meets(what: str, figure: float, target: float) -> bool:
 def linears(rig: Rig, ceiling_gb_s: float) -> list[bool]:
     verdicts = []
     for m, target in ((1, 1.4), (512, 1.5)):
-        print(f"\n| m={m}: n x k | native 8da4w, us | GB/s | int4pack, us | ratio | bf16 cuBLAS, us | variant |")
-        ratios = []
+        print(f"\n| m={m}, us: n x k | native 8da4w | int4pack, usual | int4pack, fastest | bf16 cuBLAS | variant |")
+        usual, fastest = [], []
         for n, k in SHAPES:
             ours = time_native(rig, f"quantized_linear:m={m},n={n},k={k},format=8da4w,dtype=bf16")
-            int4_us, bf16_us = time_torch_linear(*ours.inputs)
-            ratios.append(int4_us / ours.us)
-            gb_s = ours.streamed_bytes / ours.us / 1e3
-            figures = f"{ours.us:.2f} | {gb_s:,.0f} | {int4_us:.2f} | {ratios[-1]:.2f} | {bf16_us:.2f}"
-            print(f"| {n} x {k} | {figures} | {ours.variant} |")
-        verdicts.append(meets("Geometric mean of the ratios", geometric_mean(ratios), target))
+            peers_us = time_torch_linear(*ours.inputs)
+            usual.append(peers_us[0] / ours.us)
+            fastest.append(peers_us[1] / ours.us)
+            print(f"| {n} x {k} | {' | '.join(f'{us:.2f}' for us in (ours.us, *peers_us))} | {ours.variant} |")
+        verdicts.append(meets("Speed-up over the usual packing, geometric mean", geometric_mean(usual), target))
+        verdicts.append(meets("Speed-up over the fastest packing", geometric_mean(fastest), target))
         if m == 1:
-            verdicts.append(meets("Share of the copy ceiling on the largest", gb_s / ceiling_gb_s, 0.85))
+            gb_s = ours.streamed_bytes / ours.us / 1e3
+            verdicts.append(meets(f"The largest reads {gb_s:,.0f} GB/s; of the ceiling", gb_s / ceiling_gb_s, 0.85))
+    return verdicts
+
+
+def formats(rig: Rig, ceiling_gb_s: float) -> list[bool]:
     print("\n| 16384 x 2048, f16 activations | m=1, us | GB/s | m=512, us |")
     for name in ("f16", "q4_0", "q8_0", "iq4_nl", "q4_k", "q6_k"):
         head = "linear:" if name == "f16" else f"quantized_linear:format={name},"
         one, many = (time_native(rig, f"{head}m={m},n=16384,k=2048,dtype=f16") for m in (1, 512))
         print(f"| {name} | {one.us:.1f} | {one.streamed_bytes / one.us / 1e3:,.0f} | {many.us:,.0f} |")
-    return verdicts
+    return []
 
 
 def attentions(rig: Rig, ceiling_gb_s: float) -> list[bool]:
     ours = time_native(rig, "sdpa:b=1,h=32,hkv=8,q=1,kv=32768,d=64,dtype=f16")
-    gb_s, cudnn_us = ours.streamed_bytes / ours.us / 1e3, time_cudnn(ours.inputs, torch.float16)
-    print(f"\nDecode attention: {ours.us:.1f} us, {gb_s:,.0f} GB/s, {ours.variant}; cuDNN {cudnn_us:.1f} us")
+    gb_s = ours.streamed_bytes / ours.us / 1e3
+    flash_us = time_torch_sdpa(ours.inputs, torch.float16, SDPBackend.FLASH_ATTENTION)
+    print(f"\nDecode attention: {ours.us:.1f} us, {gb_s:,.0f} GB/s, {ours.variant}; PyTorch's flash {flash_us:.1f} us")
     verdicts = [meets("Share of the copy ceiling", gb_s / ceiling_gb_s, 0.5)]
     print("\n| causal bf16, 16 heads: length, head | native TFLOP/s | cuDNN TFLOP/s | native MiB | variant |")
     peaks = {}
@@ -152,25 +165,33 @@ def attentions(rig: Rig, ceiling_gb_s: float) -> list[bool]:
         case_id = f"sdpa:b=1,h=16,q={length},d={d},causal=1,dtype=bf16"
         ours, mflop = time_native(rig, case_id), get_op("sdpa").flops(parse_case(case_id)) / 1e6
         peaks[length, d] = ours.peak_bytes
-        figures = f"{mflop / ours.us:.1f} | {mflop / time_cudnn(ours.inputs, torch.bfloat16):.0f}"
+        cudnn_us = time_torch_sdpa(ours.inputs, torch.bfloat16, SDPBackend.CUDNN_ATTENTION)
+        figures = f"{mflop / ours.us:.1f} | {mflop / cudnn_us:.0f}"
         print(f"| {length}, {d} | {figures} | {ours.peak_bytes / 2**20:.0f} | {ours.variant} |")
     return [*verdicts, meets("Growth of length over growth of memory", 4 * peaks[4096, 64] / peaks[16_384, 64], 1)]
 
 
+PARTS = {"attention": attentions, "8da4w": linears, "formats": formats}
+
+
 def main() -> int:
+    if not set(chosen := sys.argv[1:] or list(PARTS)) <= set(PARTS):
+        sys.exit(f"Name any of: {', '.join(PARTS)}.")
     if not torch.cuda.is_available():
         sys.exit("This needs a CUDA GPU for the peers. `seatrial bench --backend native` times native alone.")
     backend = NativeBackend(Context("gpu", {"tune": "again"}))
     rig = Rig("native", backend, backend.describe(), lambda *announcement: None)
-    source = torch.randn(1 << 28, device="cuda")
-    torch_gb_s = 2 * source.nbytes / time_torch(torch.empty_like(source).copy_, (source,)) / 1e3
+    source, target = torch.randn(2, 1 << 28, device="cuda")
+    copy_us = steady_us(partial(elapsed_us, partial(target.copy_, source)), 1)
+    torch_gb_s = 2 * source.nbytes / copy_us / 1e3
     native_gb_s = copy_gb_s(rig)
     print(f"{rig.device.name}, {rig.device.versions}, torch {torch.__version__}")
     print(
         f"Copy, read plus written: native {native_gb_s:,.0f} GB/s, torch {torch_gb_s:,.0f}. The higher is the ceiling."
     )
     ceiling_gb_s = max(native_gb_s, torch_gb_s)
-    return 0 if all([*linears(rig, ceiling_gb_s), *attentions(rig, ceiling_gb_s)]) else 1
+    verdicts = [verdict for part in chosen for verdict in PARTS[part](rig, ceiling_gb_s)]
+    return 0 if all(verdicts) else 1
 
 
 if __name__ == "__main__":

@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import wgpu
+from wgpu.backends.wgpu_native import ffi
 from wgpu.backends.wgpu_native.extras import set_instance_extras
 
+from seatrial.backends.native.type_names import skip_reparsing
 from seatrial.core.errors import NotInstalled, unknown_name
 
 _RANK = {"DiscreteGPU": 0, "IntegratedGPU": 1, "CPU": 3}
@@ -42,6 +44,7 @@ def is_software(adapter: Any) -> bool:
 @cache
 def adapters() -> list[Any]:
     """Best first."""
+    skip_reparsing(ffi)
     if sys.platform == "linux":
         _offer_fetched_vulkan()
     # This fails if the process has used wgpu already, and then the filter below does the same job.

@@ -58,7 +58,7 @@ FUSED = (
 NARROW_MATVEC, PLAIN_MATVEC = Matvec(64, 8, 2, 1), Matvec(64, 4, 2, 1, plain=True)
 MATVECS = (Matvec(128, 32, 2, 2), Matvec(128, 32, 2, 1), Matvec(128, 16, 4, 1), NARROW_MATVEC, PLAIN_MATVEC)
 MEDIUM_TILE, SHORT_TILE, SMALL_TILE = Matmul(16, 16, 4, 4, 4), Matmul(4, 16, 4, 4, 4), Matmul(8, 8, 4, 4, 2)
-MATMULS = (Matmul(16, 16, 8, 8, 4), Matmul(8, 16, 8, 8, 2), MEDIUM_TILE, SHORT_TILE, SMALL_TILE)
+MATMULS = (Matmul(8, 16, 8, 8, 2), Matmul(16, 16, 8, 8, 2), MEDIUM_TILE, SHORT_TILE, SMALL_TILE)
 
 _FUSED_K = (2048, 16_384)
 _FUSED_OCTS_A_THREAD = 8
