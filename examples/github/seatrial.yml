@@ -13,7 +13,7 @@ permissions:
   contents: read
 
 env:
-  SEATRIAL: seatrial # what pip installs: pin a version, or give a git URL or a wheel
+  SEATRIAL: git+https://example.invalid/seatrial@COMMIT # what pip installs: where you get Seatrial, pinned
   KERNELS: kernels.py
   CASES: linear:m=1/64,n=2048,k=2048,dtype=f32
   PLAN: seatrial.toml

@@ -26,7 +26,6 @@ def test_shards_merge_with_their_files(tmp_path):
 
 def test_a_missing_shard_is_not_green(tmp_path):
     shard(tmp_path, 1, check())
-    shard(tmp_path, 3, check(case="linear:m=3"))
     assert seatrial("merge", "shards", "--out", "all", cwd=tmp_path).returncode == 3
     assert "Shard 2/3 is missing" in (tmp_path / "all/report.html").read_text()
 

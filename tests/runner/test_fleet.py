@@ -12,6 +12,7 @@ import psutil
 import pytest
 from stored_runs import printed, seatrial
 
+from seatrial.core.errors import UsageError
 from seatrial.results.folder import Run
 from seatrial.runner.fleet.cluster import Scheduler, mirror
 
@@ -170,6 +171,20 @@ def test_tls_admits_only_the_fleet_and_workers_of_one_machine_take_turns(tmp_pat
 def test_only_loopback_goes_without_tls_and_without_a_warning():
     addresses = ["tcp://127.0.0.1:1", "localhost:1", "tls://fleet.invalid:1", "tcp://fleet.invalid:1"]
     assert [Scheduler(address).exposed for address in addresses] == [False, False, False, True]
+
+
+@pytest.mark.parametrize(
+    ("address", "files", "complaint"),
+    [
+        ("no-port", (), "Write tls://HOST:PORT"),
+        ("tls://127.0.0.1:1", (), "needs --tls-ca-file"),
+        ("tcp://127.0.0.1:1", ("a", "b"), "starts with tls://"),
+        ("tls://127.0.0.1:1", ("absent.pem", "absent.pem"), "cannot load the TLS files"),
+    ],
+)
+def test_a_mistake_is_refused_before_any_connection(address, files, complaint):
+    with pytest.raises(UsageError, match=complaint):
+        Scheduler(address, *files).security()
 
 
 def test_a_worker_cannot_write_outside_its_job(tmp_path):

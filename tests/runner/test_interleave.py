@@ -1,10 +1,12 @@
 """`compare` on two kernel files, with real workers."""
 
+import math
 from itertools import pairwise
 
 import pytest
 from stored_runs import printed, seatrial
 
+from seatrial.results.compare.bursts import Bursts
 from seatrial.runner.interleave.rounds import looks
 
 KERNEL = """
@@ -34,7 +36,9 @@ def compare(tmp_path):
 
 
 def test_slower_faster_and_the_same_are_told_apart(compare, tmp_path):
-    done, found = compare(["if m == 2: time.sleep(0.01)"], ["if m == 1: time.sleep(0.01)"], "1/2/3", "--threshold=100")
+    done, found = compare(
+        ["if m == 2: time.sleep(0.01)"], ["if m == 1: time.sleep(0.01)"], "1/2/3", "--threshold=100", "--processes=12"
+    )
     assert done.returncode == 1
     assert [(found[m].status, found[m].cause) for m in (1, 2, 3)] == [
         ("regression", "slower"),
@@ -69,6 +73,17 @@ def test_a_side_that_cannot_start_fails_once(compare):
     done, found = compare([], ["return ("], "1/2")
     (record,) = printed(done)
     assert (done.returncode, record.backend, found) == (1, "new.py", {})
+
+
+def test_turns_that_were_held_up_are_set_aside():
+    bursts = Bursts([[(100, 110), (9000, 111)], [(100, 8000)], [(7000, 110), (150, 165), (101, 9000)]])
+    assert [round(math.exp(ratio), 3) for _, ratio in bursts.figures()] == [1.1, 1.1]
+    assert not bursts.calm and not bursts.uneven
+
+
+def test_a_steady_slowdown_is_never_set_aside_and_a_fitful_one_is_noticed():
+    assert Bursts([[(100, 900)]] * 3).figures() == [(100, math.log(9))] * 3
+    assert Bursts([[(100, 100), (100, 900)]] * 3).uneven
 
 
 def test_looks_double_up_to_the_limit():

@@ -43,8 +43,8 @@ def file_in(run: Run, name: object) -> Path | None:
         return None
 
 
-def gaps(runs: Sequence[Run]) -> list[str]:
-    """What is known to be absent from these runs, in sentences."""
+def gaps(runs: Sequence[Run], whole: bool = False) -> list[str]:
+    """What is known to be absent from these runs, in sentences. One shard alone is not taken for the `whole`."""
     found = [f"The run {run.path.resolve().name} is unfinished." for run in runs if run.info.finished is None]
     shards: dict[int, set[int]] = defaultdict(set)
     for run in runs:
@@ -53,8 +53,7 @@ def gaps(runs: Sequence[Run]) -> list[str]:
                 shards[count].add(index)
         if isinstance(inherited := run.info.request.get("gaps"), list):
             found += map(str, inherited)
-    # One shard alone is shown as what it is. Several claim to be the whole.
-    if len(runs) > 1:
+    if whole or len(runs) > 1:
         for count, present in shards.items():
             found += [f"Shard {index}/{count} is missing." for index in range(1, count + 1) if index not in present]
     return found

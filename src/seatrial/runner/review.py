@@ -82,7 +82,7 @@ def merge(paths: Sequence[Path], out: Path | None, json: bool) -> Exit:
             f"the runs are of {len(commits)} commits, and a run is of one. "
             "Use `history` to follow them, or `report` to show them together."
         )
-    missing = gaps(runs)
+    missing = gaps(runs, whole=True)
     request = {"command": "merge", "runs": [str(run.path) for run in runs], "gaps": missing}
     with Recording(request, FailuresView(json), out=out, json=json) as recording:
         info = recording.run.info

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +13,6 @@ from functools import partial
 from pathlib import Path
 from threading import Event
 from typing import Any
-from urllib.parse import urlsplit
 
 import msgspec
 
@@ -26,6 +26,7 @@ SILENCE_S = 45
 """A machine that does not answer for this long is lost."""
 _POLL_S = 0.25
 _CENSUS_S = 2
+_ADDRESS = re.compile(r"(?:(?:tcp|tls)://)?(?:[\w.-]+|\[[0-9a-fA-F:]+\]):\d{1,5}")
 
 
 @dataclass(frozen=True)
@@ -35,25 +36,36 @@ class Scheduler:
     cert: Path | None = None
     key: Path | None = None
 
+    def __post_init__(self) -> None:
+        if not _ADDRESS.fullmatch(self.address):
+            raise UsageError(f"--scheduler {self.address} is not valid. Write tls://HOST:PORT or tcp://HOST:PORT.")
+
+    @property
+    def encrypted(self) -> bool:
+        return self.address.startswith("tls://")
+
     @property
     def exposed(self) -> bool:
         """Whether traffic leaves this machine in the clear."""
-        parts = urlsplit(self.address if "://" in self.address else f"tcp://{self.address}")
-        return parts.scheme not in ("tls", "wss") and parts.hostname not in ("127.0.0.1", "::1", "localhost")
+        host = self.address.removeprefix("tcp://").rpartition(":")[0]
+        return not self.encrypted and host not in ("127.0.0.1", "[::1]", "localhost")
 
     def security(self) -> Any:
-        """None leaves TLS to Dask's own configuration."""
+        """What the flags leave out comes from Dask's own configuration."""
         from distributed import Security
 
         files = {"tls_ca_file": self.ca_file, "tls_client_cert": self.cert, "tls_client_key": self.key}
-        if not any(files.values()):
-            return None
-        if not (self.ca_file and self.cert and self.address.startswith("tls://")):
-            raise UsageError("TLS needs --tls-ca-file, --tls-cert, and a --scheduler that starts with tls://.")
-        for path in filter(None, files.values()):
-            if not path.is_file():
-                raise UsageError(f"there is no file {path}.")
-        return Security(require_encryption=True, **{key: str(path) for key, path in files.items() if path})
+        given = {key: str(path) for key, path in files.items() if path}
+        if given and not self.encrypted:
+            raise UsageError("the TLS flags need a --scheduler that starts with tls://.")
+        security = Security(**given)
+        try:
+            context = security.get_connection_args("client")["ssl_context"]
+        except OSError as error:
+            raise UsageError(f"cannot load the TLS files {', '.join(given.values())}: {error}.") from error
+        if self.encrypted and context is None:
+            raise UsageError("a tls:// scheduler needs --tls-ca-file, --tls-cert and --tls-key.")
+        return security
 
 
 class Cluster:

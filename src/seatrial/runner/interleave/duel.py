@@ -1,22 +1,21 @@
 """One case on one pair of processes: both are checked, then timed in turns, then checked again."""
 
-import math
 import os
 import time
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from statistics import median
 
 import psutil
 
 from seatrial.core.record import Record, Status
+from seatrial.results.compare.bursts import Bursts, Turn
 from seatrial.runner.protocol import Job
 from seatrial.runner.supervisor import Supervisor
 
-MOST_TURNS = 8
-FEWEST_TURNS = 2
+CLEAN_TURNS = 8
+MOST_TURNS = 24
 _ENOUGH_S = 1.0
 
 
@@ -31,9 +30,7 @@ class Duel:
     timed: list[Record] = field(default_factory=list)
     """Each side's word on the last timing that both finished."""
     digests: list[str | None] = field(default_factory=lambda: [None, None])
-    log_ratios: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
-    """By metric, one for each pair of processes."""
-    baselines: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    bursts: dict[str, Bursts] = field(default_factory=lambda: defaultdict(Bursts))
 
     @property
     def alive(self) -> bool:
@@ -41,7 +38,7 @@ class Duel:
 
     @property
     def pairs(self) -> int:
-        return len(self.log_ratios.get("device_us", ()))
+        return len(self.bursts["device_us"].pairs)
 
 
 class Side:
@@ -91,8 +88,10 @@ def fight(duel: Duel, sides: Sequence[Side], first: int) -> None:
         bursts = {side: ask(side, "burst", core=duel.pairs).metrics for side in order}
         turns.append([bursts[0], bursts[1]])
         order.reverse()
-        if len(turns) % FEWEST_TURNS == 0 and time.monotonic() - start > _ENOUGH_S:
-            break
+        if duel.alive and len(turns) % 2 == 0:
+            clean = duel.bursts["device_us"].clean(_values("device_us", turns))
+            if len(clean) >= CLEAN_TURNS or time.monotonic() - start > _ENOUGH_S:
+                break
     if not duel.alive:
         return
     closing = {side: ask(side, "release") for side in order}
@@ -103,9 +102,10 @@ def fight(duel: Duel, sides: Sequence[Side], first: int) -> None:
         _note(duel, "peak_bytes", [[record.metrics for record in duel.timed]])
 
 
+def _values(metric: str, turns: list[list[dict[str, float]]]) -> list[Turn]:
+    return [(old[metric], new[metric]) for old, new in turns if old.get(metric) and new.get(metric)]
+
+
 def _note(duel: Duel, metric: str, turns: list[list[dict[str, float]]]) -> None:
-    """Neighbouring bursts meet the same load, so their ratio is steadier than either's time."""
-    values = [(old[metric], new[metric]) for old, new in turns if old.get(metric) and new.get(metric)]
-    if values:
-        duel.log_ratios[metric].append(median(math.log(new / old) for old, new in values))
-        duel.baselines[metric].append(median(old for old, _ in values))
+    if values := _values(metric, turns):
+        duel.bursts[metric].pairs.append(values)

@@ -1,6 +1,7 @@
 """Runs pairs of processes until each case is decided, or the limit on them is reached."""
 
 import math
+import os
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -9,10 +10,12 @@ from seatrial.core.record import BUDGET, Record, Status
 from seatrial.results.compare import intervals, verdicts
 from seatrial.results.compare.measures import Change
 from seatrial.results.compare.verdicts import Rules
+from seatrial.runner import reaper
 from seatrial.runner.interleave.duel import Duel, Side, fight
 from seatrial.runner.supervisor import Supervisor
 
 FIRST_LOOK = 6
+_PAIRS_WHEN_DISTURBED = 12
 _METRICS = ("device_us", "wall_us", "peak_bytes")
 
 
@@ -24,6 +27,8 @@ def looks(most_pairs: int) -> list[int]:
 
 def start_both(supervisors: Sequence[Supervisor]) -> list[Record | None]:
     """Frameworks take seconds to import, and nothing is timed meanwhile."""
+    # This starts the reaper, which two threads would otherwise each start.
+    reaper.release(os.getpid())
     with ThreadPoolExecutor(len(supervisors)) as threads:
         return list(threads.map(Supervisor.start, supervisors))
 
@@ -40,7 +45,7 @@ class Rounds:
             say(f"Pair {pair} of at most {self._looks[-1]}: {len(duels):,} to decide.")
             self._fight_all(duels, pair)
             if pair == 1:
-                metrics = max((len(duel.log_ratios) for duel in duels), default=0)
+                metrics = max((len(duel.bursts) for duel in duels), default=0)
                 self._tests = len(self._looks) * max(self._cases * metrics, 1)
             undecided = []
             for duel in duels:
@@ -74,20 +79,30 @@ class Rounds:
                 worker.supervisor.close()
 
     def _changes(self, duel: Duel, after: Record) -> Iterator[Change]:
-        for metric in (metric for metric in _METRICS if duel.log_ratios.get(metric)):
-            level = statistics.median(duel.baselines[metric])
+        for metric in (metric for metric in _METRICS if metric in duel.bursts):
+            bursts = duel.bursts[metric]
+            levels, log_ratios = zip(*bursts.figures(), strict=True)
+            level = statistics.median(levels)
             threshold = self._rules.threshold(metric, after, level)
-            yield intervals.paired(duel.log_ratios[metric]).change(metric, level, threshold, self._tests)
+            change = intervals.paired(log_ratios).change(metric, level, threshold, self._tests)
+            too_early = not bursts.calm and duel.pairs < _PAIRS_WHEN_DISTURBED
+            if too_early or (bursts.uneven and change.outcome != "worse"):
+                change.outcome = "unknown"
+            yield change
 
     def _judge(self, duel: Duel) -> Record:
         before, after = duel.timed
         basis = f"{duel.pairs} pairs of interleaved processes"
         record = verdicts.measured_change(before, after, list(self._changes(duel, after)), basis, self._rules)
-        times, ratios = duel.baselines["device_us"], duel.log_ratios["device_us"]
+        bursts = duel.bursts["device_us"]
         record.samples = {
-            "baseline_device_us": times,
-            "candidate_device_us": [time * math.exp(ratio) for time, ratio in zip(times, ratios, strict=True)],
+            "baseline_device_us": [level for level, _ in bursts.figures()],
+            "candidate_device_us": [level * math.exp(log_ratio) for level, log_ratio in bursts.figures()],
         }
+        if bursts.uneven:
+            record.message += " The candidate stalled far more often than the baseline."
+        elif not bursts.calm:
+            record.message += " Many turns were held up by other work, and were left out."
         record.metrics["process_pairs"] = duel.pairs
         return record
 
@@ -97,10 +112,9 @@ class Rounds:
         assert stopper is not None
         record: Record | None
         if stopper.cause == BUDGET:
-            record = self._judge(duel) if duel.pairs >= 2 else None
-            if record is None or record.cause == "too_noisy":
-                so_far = f" {record.message}" if record else ""
-                record = verdicts.undecided(before, after, BUDGET, f"The --budget ran out.{so_far}")
+            record = self._judge(duel) if duel.pairs >= 2 else verdicts.undecided(before, after, "too_noisy", "")
+            if record.cause == "too_noisy":
+                record.cause, record.message = BUDGET, f"The --budget ran out. {record.message}".strip()
         elif stopper is before and (duel.pairs or after is None or before.kind != "check"):
             # The baseline broke down on the way, so it is not that the candidate mended anything.
             message = f"Not compared, as the baseline ended in {before.status}: {before.message}"

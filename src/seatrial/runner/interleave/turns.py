@@ -2,10 +2,13 @@
 
 import hashlib
 import os
+import sys
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from statistics import median
 
 from seatrial.core.case import Case
@@ -78,20 +81,26 @@ def _warm_up(rig: Rig, held: _Held) -> None:
     start = time.perf_counter()
     while time.perf_counter() - start < _WARM_UP_S:
         rig.enter("measure", "call" if held.calls == 1 else "calls")
-        each_us = median(held.trial.call.time(held.calls, rig.cold))
+        each_us = min(held.trial.call.time(held.calls, rig.cold))
         held.calls = max(min(int(_BURST_S * 1e6 / max(each_us, 1e-3)), 4 * held.calls, _MOST_CALLS), 1)
 
 
 def _move_to(core: int) -> None:
     """Cores differ in speed, by design or by their neighbours' load, so both sides start a burst on the same one.
 
-    The thread is not left pinned, as any threads that the kernel starts would inherit that. Only Linux has the call.
+    The kernel's other threads are moved off that core. No thread is left pinned, as any that it starts would inherit
+    that. Only Linux has the call.
     """
-    if hasattr(os, "sched_setaffinity"):
+    if sys.platform != "linux":
+        return
+    allowed = sorted(os.sched_getaffinity(0))
+    chosen, own = {allowed[core % len(allowed)]}, threading.get_native_id()
+    for task in Path("/proc/self/task").glob("*"):
+        thread = int(task.name)
         with suppress(OSError):
-            allowed = sorted(os.sched_getaffinity(0))
-            os.sched_setaffinity(0, {allowed[core % len(allowed)]})
-            os.sched_setaffinity(0, allowed)
+            before = os.sched_getaffinity(thread)
+            os.sched_setaffinity(thread, chosen if thread == own else before - chosen or before)
+            os.sched_setaffinity(thread, before)
 
 
 def burst(rig: Rig, case: Case, core: int) -> Iterator[Record]:

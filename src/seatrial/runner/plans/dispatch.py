@@ -76,8 +76,9 @@ class Dispatcher:
             attempt.stop.set()
         for attempt in self._running:
             attempt.thread.join()
-            for record in attempt.new_records():
+            for record in (*attempt.new_records(), *attempt.held):
                 self._add(attempt, record)
+            attempt.held.clear()
 
     def _objection(self, job: Job, machine: Machine) -> str | None:
         learned = self._progress[job.id].unfit.get(machine) or self._lacking.get(_need(job, machine))

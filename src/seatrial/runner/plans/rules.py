@@ -2,8 +2,9 @@
 
 import operator
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
+from typing import Any
 
 from seatrial.core.errors import UsageError
 from seatrial.runner.plans.schema import Rule, listed, unknown
@@ -14,7 +15,7 @@ SYSTEM_KEYS = ("os", "os_version")
 MACHINE_KEYS = ("name", *SYSTEM_KEYS, "architecture", "label")
 _SYNONYMS = {"darwin": "macos", "aarch64": "arm64", "amd64": "x86_64"}
 _CLAUSE = re.compile(r"\s*(==|!=|<=|>=|<|>|)\s*(\d{1,9}(?:\.\d{1,9})*)(?:\.[*x])?\s*")
-_COMPARE = {"": operator.eq, "==": operator.eq, "!=": operator.ne}
+_COMPARE: dict[str, Callable[[Any, Any], bool]] = {"": operator.eq, "==": operator.eq, "!=": operator.ne}
 _COMPARE |= {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 
 

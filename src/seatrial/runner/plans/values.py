@@ -25,6 +25,11 @@ def _quant(name: str) -> None:
         raise unknown_name("weight format", name, GROUP_SIZES)
 
 
+def _quant_without_model(name: str) -> None:
+    _quant(name)
+    raise UsageError(f"it needs 'model' beside it. In a case, write quantized_linear:format={name}.")
+
+
 def check_values(entry: Entry, home: Path, place: str) -> None:
     """A file or a hub's model may be on the job's machine alone, so those are left to the job."""
 
@@ -45,7 +50,7 @@ def check_values(entry: Entry, home: Path, place: str) -> None:
     if entry.python is None:
         checks["backend"] = _backend
     if entry.quant and not entry.model:
-        checks["quant"] = lambda name: (_quant(name), Selection(quant=name))
+        checks["quant"] = _quant_without_model
     for key, check in checks.items():
         for value in listed(getattr(entry, key)):
             try:
