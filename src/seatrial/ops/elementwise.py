@@ -1,13 +1,14 @@
 """Broadcasting add and multiply, and casts. Each must be correctly rounded."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from itertools import product
 from typing import Any, ClassVar
 
 import numpy as np
 
 from seatrial.core.case import Case
-from seatrial.core.dtypes import FLOATS, SMALLEST_NORMAL
+from seatrial.core.dtypes import FLOATS, NUMPY, SMALLEST_NORMAL
 from seatrial.ops import fills
 from seatrial.ops.base import Expected, Key, Op, Result, Values, in_each_layout, shapes, size
 from seatrial.ops.bounds import U32, Precision
@@ -32,6 +33,16 @@ def _flushed(x: np.ndarray, precision: Precision) -> np.ndarray:
     return np.where(precision.arithmetic.flush_to_zero & (np.abs(x) < SMALLEST_NORMAL[precision.dtype]), np.abs(x), 0)
 
 
+def _ties_to_even(expected: Expected, dtype: str, precision: Precision) -> Expected:
+    """Both neighbours of a tie are half a unit away, and only the even one is right."""
+    if precision.arithmetic.rounding != "nearest":
+        return expected
+    even = expected.value.astype(NUMPY[dtype]).astype(np.float64)
+    other = 2 * expected.value - even
+    tie = np.isfinite(other) & (other.astype(NUMPY[dtype]).astype(np.float64) == other)
+    return replace(expected, value=np.where(tie, even, expected.value))
+
+
 class Add(Op):
     name = "add"
     own_keys: ClassVar[dict[str, Key]] = {"b": size(2)} | KEYS | {"broadcast": Key("none", tuple(_BROADCASTS))}
@@ -52,7 +63,8 @@ class Add(Op):
     def reference(self, case: Case, inputs: tuple[Any, ...], precision: Precision) -> tuple[Expected, ...]:
         picks = sample_rows(inputs[0].shape)
         y, error = self.combine(take64(inputs[0], picks), take64(inputs[1], picks), precision)
-        return (Expected(y, precision.result(y, error + U32 * np.abs(y)), picks),)
+        expected = Expected(y, precision.result(y, error + U32 * np.abs(y)), picks)
+        return (expected if case.dtype == "f32" else _ties_to_even(expected, case.dtype, precision),)
 
     def quick(self) -> Iterable[Values]:
         yield from shapes("b rows cols", (1, 1, 1), (2, 64, 128), (1, 2, 65_539))
@@ -88,6 +100,9 @@ class Cast(RowOp):
 
     def rows(self, precision: Precision, *inputs: Any) -> tuple[np.ndarray, np.ndarray]:
         return inputs[0], _flushed(inputs[0], precision)
+
+    def reference(self, case: Case, inputs: tuple[Any, ...], precision: Precision) -> tuple[Expected, ...]:
+        return (_ties_to_even(super().reference(case, inputs, precision)[0], case["to"], precision),)
 
     def quick(self) -> Iterable[Values]:
         pairs = [{"dtype": source, "to": target} for source, target in product(FLOATS, FLOATS) if source != target]

@@ -109,8 +109,9 @@ class Weights:
         tile = quant.random_weights(rng, drawn, self.format, self.group_size, NUMPY[self.dtype], self.scale)
 
         def whole(part: np.ndarray) -> np.ndarray:
-            flat = np.empty(math.prod(self.shape[:-1]) * part.shape[-1], part.dtype)
-            return _repeat_into(flat, part).reshape(*self.shape[:-1], -1)
+            guard = GUARD_BYTES // part.itemsize
+            flat = poisoned(math.prod(self.shape[:-1]) * part.shape[-1] + 2 * guard, part.dtype)
+            return _repeat_into(flat[guard:-guard], part).reshape(*self.shape[:-1], -1)
 
         return Quantized(self.format, self.shape, self.group_size, *map(whole, tile.arrays()))
 

@@ -18,7 +18,9 @@ SHRINK_SECONDS = 5.0
 SHRINK_SECONDS_IN_ALL = 30.0
 
 
-def check(rig: Rig, case: Case) -> Iterator[Record]:
+def check(rig: Rig, case: Case, seed: int | None = None) -> Iterator[Record]:
+    """`seed` replaces the run's from this job on, so that one warm worker can try several."""
+    rig.seed = rig.seed if seed is None else seed
     try:
         with prepared(rig, case) as trial:
             record = checked(rig, trial)[0]
