@@ -78,6 +78,7 @@ def _templates() -> Environment:
         "number": "{:,}".format,
         "plural": units.plural,
         "words": lambda name: str(name).replace("_", " "),
+        "quantity": measures.quantity,
         "signed": measures.signed,
         "command": shlex.join,
         "passage": evidence.passage,

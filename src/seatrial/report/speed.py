@@ -78,7 +78,7 @@ class Speed:
         y = LogAxis([rate for _, rate in places] + [copy * 1.5] * bool(copy), BOTTOM, TOP)
         roofs = [(f"copy {figure(copy)}", [(x(x.least), y(copy)), (x(x.most), y(copy))])] if copy else []
         series = self._by_op(timings, ((x(moved), y(rate), f"{figure(rate)} GB/s") for moved, rate in places))
-        x_ticks = x.ticks(units.size, at=[4**power for power in range(25)], room=52)
+        x_ticks = x.ticks(units.size, at=[2**power for power in range(50)], room=52)
         title, subtitle = f"Bandwidth of {timings[0].backend}", f"{timings[0].device}; a cache can beat the copy"
         return Chart(title, subtitle, "Bytes moved", "GB/s", x_ticks, y.ticks(), series, roofs)
 

@@ -107,6 +107,12 @@ def signed(percent: float) -> str:
     return f"{percent:+,.0f}%" if abs(percent) >= 100 else f"{percent:+.1f}%"
 
 
+def quantity(metric: str) -> str:
+    """A metric's name without the unit that `spell` gives its values."""
+    units_spelled = "|".join([*_RATES, "bytes", *_MICROSECONDS])
+    return re.sub(f"(?<!_per)_({units_spelled})$", "", metric).replace("_", " ")
+
+
 def spell(metric: str, value: float) -> str:
     for suffix, unit in _RATES.items():
         if metric.endswith(suffix):

@@ -2,14 +2,17 @@
 
 import hashlib
 import os
+import random
 import sys
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
+
+import numpy as np
 
 from seatrial.core.case import Case
 from seatrial.core.record import Record, Status
@@ -24,6 +27,9 @@ from seatrial.trials.rig import Prepared, Rig, prepared
 _BURST_S = 0.002
 _WARM_UP_S = 0.005
 _MOST_CALLS = 50
+_HEAP_BLOCKS = 16
+# A kernel file may seed the module's own generator.
+_RANDOM = random.Random()
 _HELD = "interleave"
 
 
@@ -35,6 +41,7 @@ class _Held:
     examined: Examined | None
     """None where the result was bit for bit one that an earlier process had been checked on."""
     calls: int = 1
+    padding: list[np.ndarray] = field(default_factory=list)
 
 
 def _digest(outputs: Outputs) -> str:
@@ -54,6 +61,7 @@ def _drop(rig: Rig) -> None:
 def hold(rig: Rig, case: Case, known_right: str | None) -> Iterator[Record]:
     """Prepares, checks and warms the case. `known_right` is the digest of a result that has passed its check."""
     _drop(rig)
+    rig.memo["input padding"] = _scatter_heap()
     try:
         with ExitStack() as cleanup:
             trial, examined = cleanup.enter_context(prepared(rig, case)), None
@@ -103,6 +111,14 @@ def _move_to(core: int) -> None:
             os.sched_setaffinity(thread, before)
 
 
+def _scatter_heap() -> list[np.ndarray]:
+    """Blocks of random sizes, which shift where the kernel's own allocations land for as long as they are held.
+
+    Alignment can change a kernel's time by a tenth, and a given file would get the same in every process.
+    """
+    return [np.empty(16 * _RANDOM.randrange(64, 8000), np.uint8) for _ in range(_HEAP_BLOCKS)]
+
+
 def burst(rig: Rig, case: Case, core: int) -> Iterator[Record]:
     try:
         held: _Held = rig.memo[_HELD]
@@ -110,6 +126,7 @@ def burst(rig: Rig, case: Case, core: int) -> Iterator[Record]:
         # The other side has just had the caches, so a short call's first sample is dropped.
         spare = int(held.calls > 1)
         rig.enter("measure", "calls" if spare else "call")
+        held.padding = _scatter_heap()
         _move_to(core)
         metrics = {"device_us": float(median(call.time(held.calls + spare, rig.cold)[spare:]))}
         if call.clock != "host":
