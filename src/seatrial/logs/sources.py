@@ -56,7 +56,8 @@ class Unreadable(UsageError):
 class Log:
     name: str
     chunks: Iterator[bytes] | None
-    """None for a program, a model or a picture. Raises `Unreadable` where the data is damaged or cut off, after all that could be read."""
+    """None for a program, a model or a picture.
+    Raises `Unreadable` where the data is damaged or cut off, after all that could be read."""
 
 
 class _Budget:

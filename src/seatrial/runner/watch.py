@@ -42,8 +42,10 @@ _KILLED = Rule(
     summary="the command was killed from outside",
     advice="The results before it stand. If nobody sent SIGKILL, the system did, short of memory: look in dmesg.",
 )
-_CRASHED = Rule(level="symptom", status="crash", summary="the command crashed", advice="Read its last output.")
-_FAILED = Rule(level="symptom", summary="the command failed", advice="Read its last output.")
+_CRASHED = Rule(
+    level="symptom", status="crash", summary="the command crashed", advice="Read its last output, or run it verbosely."
+)
+_FAILED = Rule(level="symptom", summary="the command failed", advice="Read its last output, or run it verbosely.")
 _FROM_OUTSIDE = ("SIGKILL", "SIGTERM", "SIGINT", "SIGHUP")
 
 
