@@ -3,7 +3,6 @@
 import hashlib
 import os
 import statistics
-import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from itertools import cycle, islice
@@ -56,9 +55,7 @@ class CacheFile(msgspec.Struct):
 
 
 def cache_folder() -> Path:
-    if chosen := os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA"):
-        return Path(chosen) / "seatrial" / "native"
-    return Path.home() / ("Library/Caches" if sys.platform == "darwin" else ".cache") / "seatrial" / "native"
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "seatrial" / "native"
 
 
 class TuningCache:

@@ -106,7 +106,7 @@ class Weights:
     def upload(cls, gpu: Gpu, source: np.ndarray | Quantized, scale_dtype: str | None = None) -> "Weights":
         *leading, n, k = source.shape
         if isinstance(source, Quantized):
-            if source.format not in FORMATS or source.group_size & (source.group_size - 1) or k % BLOCK:
+            if source.format not in FORMATS or source.group_size not in (32, 64, 128, 256) or k % source.group_size:
                 raise Unsupported(f"there is no kernel for {source.format} in groups of {source.group_size}.")
             layout = (source.format, math.prod(leading), n, k, source.group_size, scale_dtype or _scale_dtype(source))
         else:
