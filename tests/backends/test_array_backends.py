@@ -124,3 +124,23 @@ def test_device_time_leaves_out_gaps_and_counts_overlaps_once():
     ]
     (call,) = cupti.between_marks([cupti.Activity(*span) for span in spans])
     assert cupti.busy_us(call) == 4
+
+
+@pytest.mark.parametrize(
+    ("normalise", "status"), [("p = p / p.sum(-1, True)", "pass"), ("p /= p.sum(-1, True)", "unsupported")]
+)
+def test_a_tiled_inference_kernel_is_not_blamed_for_what_autograd_does(tmp_path, normalise, status):
+    source = f"""
+        import torch
+        @seatrial.kernel("sdpa", framework="torch")
+        def sdpa(q, k, v, mask, causal, scale):
+            tiles = []
+            for tile in q.split(4, dim=2):
+                p = (tile.float() @ k.float().mT * scale).exp()
+                {normalise}
+                tiles.append(p @ v.float())
+            return torch.cat(tiles, 2).to(q.dtype)
+    """
+    assert (
+        trial(rig_for(kernel_file(tmp_path, source)), "sdpa_backward:h=2,q=1024,kv=64,d=16,dtype=f16").status == status
+    )

@@ -34,6 +34,8 @@ THREE = ["check", "--backend", "kernels.py", "--case", "softmax:cols=1/2/3"]
         (["--case", "linear:m=0"], "m must be between 1"),
         (["--case", "sdpa:h=4,hkv=3"], "multiple of hkv"),
         (["--model", "llama-3.2-1"], "Did you mean 'llama-3.2-1b'?"),
+        (["--case", "silu:dtype=f16", "--dtype", "f32"], "rules out"),
+        (["--save-known-failures", "no/known.toml"], "no folder"),
         (["--timeout", "0"], "above 0"),
         (["--resume"], "needs --out"),
     ],

@@ -118,3 +118,11 @@ def test_a_resumed_run_still_fails_for_its_earlier_failures(tmp_path):
     assert seatrial(*CHECK, cwd=tmp_path).status == 1
     assert seatrial(*CHECK, "--resume", cwd=tmp_path).status == 1
     assert len(stored(tmp_path / "run")) == 5
+
+
+def test_an_edited_kernel_file_does_not_inherit_its_old_verdicts(tmp_path):
+    kernel_file(tmp_path, STALLING)
+    assert seatrial(*CHECK, cwd=tmp_path).status == 0
+    kernel_file(tmp_path, 'seatrial.kernel("softmax")(lambda x: x * 0)')
+    resumed = seatrial(*CHECK, "--resume", cwd=tmp_path)
+    assert (resumed.status, "kernels.py at checksum" in resumed.err) == (2, True)

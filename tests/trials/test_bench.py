@@ -103,3 +103,17 @@ def test_backward_is_timed_without_forward(tmp_path):
     assert len(record.samples["device_us"]) >= 5
     # One before timing, and one for the check on other values after it.
     assert len((tmp_path / "forwards").read_text()) == 2
+
+
+def test_a_median_that_hides_slow_calls_is_a_warning(tmp_path):
+    source = """
+        calls = []
+        @seatrial.kernel("softmax")
+        def softmax(x):
+            calls.append(1)
+            if len(calls) % 3 == 0:
+                time.sleep(0.02)
+            return right_softmax(x)
+    """
+    record = bench(tmp_path, source, "softmax:rows=1,cols=8")
+    assert (record.status, "uneven" in record.details["flags"]) == ("warning", True)

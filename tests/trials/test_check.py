@@ -159,3 +159,23 @@ def test_a_built_in_kernels_repro_runs_alone_and_agrees_with_the_check(tmp_path,
     done = run_without_seatrial(tmp_path / path)
     assert done.returncode == 0, done.stdout + done.stderr
     assert " 0 of " in done.stdout
+
+
+@pytest.mark.parametrize(("k", "status"), [(512, "wrong"), (65_536, "unknown")])
+def test_no_declaration_lets_zeros_pass(tmp_path, k, status):
+    declared = ', arithmetic=seatrial.Arithmetic(accumulate="input")'
+    assert check(tmp_path, "y *= 0", f"linear:m=8,n=16,k={k},dtype=bf16", declared).status == status
+
+
+def test_a_sum_taken_in_order_is_right_even_when_its_terms_all_round_alike(tmp_path):
+    source = """
+        @seatrial.kernel("rms_norm")
+        def rms_norm(x, weight, eps):
+            return x / np.sqrt(np.cumsum(x * x, axis=-1)[:, -1:] / x.shape[1] + eps) * weight
+    """
+    assert trial(rig_for(kernel_file(tmp_path, source)), "rms_norm:rows=4,cols=16384,data=negative").status == "pass"
+
+
+def test_a_softmax_of_minus_infinity_alone_may_be_nan(tmp_path):
+    rig = rig_for(kernel_file(tmp_path, 'seatrial.kernel("softmax")(right_softmax)'))
+    assert trial(rig, "softmax:rows=33,cols=1,data=inf").status == "pass"

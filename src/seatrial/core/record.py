@@ -40,6 +40,7 @@ _FAILURES = frozenset(
 
 # Causes that steer a run. The causes of failures are data, in logs/.
 BUDGET = "budget"
+EXCLUDED = "excluded"
 BACKEND_UNAVAILABLE = "backend_unavailable"
 NOT_INSTALLED = "not_installed"
 INTERNAL_ERROR = "internal_error"

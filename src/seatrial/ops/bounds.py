@@ -50,12 +50,24 @@ class Precision:
         """The error of keeping a value between two steps."""
         return self.rounding(value, self.intermediate)
 
+    def _roundings(self, terms: int) -> float:
+        """The error of a sum in any order, relative to the size of its partial sums, where roundings average out."""
+        return SPREAD * self.unit(self.accumulator) * np.sqrt(terms)
+
+    def _stalling(self, terms: int) -> float:
+        """Once a sum of one sign outgrows its terms by the accumulator's precision, it stops growing at all."""
+        reach = terms * self.unit(self.accumulator)
+        return min(reach, 1.0) if reach > 0.25 else 0.0
+
     def summing(self, terms: int) -> float:
-        """The error of a sum, relative to the size of its partial sums, in whatever order it is taken."""
-        unit = self.unit(self.accumulator)
-        # Once a running sum outgrows its terms by the accumulator's precision, it stops growing at all.
-        stalling = min(terms * unit, 1.0) if terms * unit > 0.25 else 0.0
-        return SPREAD * unit * np.sqrt(terms) + stalling
+        """The relative error of a sum of terms of one sign."""
+        return self._roundings(terms) + self._stalling(terms)
+
+    def summing_rows(self, terms: np.ndarray) -> np.ndarray:
+        """The same for each row. Terms that differ by less than the sum's last place all round the same way."""
+        reach = terms.shape[-1] * self.unit(self.accumulator)
+        alike = terms.std(axis=-1, keepdims=True) < 2 * reach * np.abs(terms.mean(axis=-1, keepdims=True))
+        return self.summing(terms.shape[-1]) + alike * min(reach / 2, 1.0)
 
     def overflowing(self, total: np.ndarray) -> np.ndarray | float:
         """Infinite where a sum of this size overflows the declared accumulator, and zero elsewhere."""
@@ -63,12 +75,15 @@ class Precision:
 
     def dot(self, result: np.ndarray, norm: np.ndarray, terms: int) -> np.ndarray:
         """The error of accumulating products whose sum is `result` and whose root sum of squares is `norm`."""
-        relative = self.summing(terms)
+        relative = self._roundings(terms)
         if self.dtype != "f32" or self.operands != "f32":
             # Matrix units truncate after each group of 8 or 16 products, so these errors do not cancel.
             relative += U32 * terms / 8
         partial_sums = np.abs(result) + norm
-        return relative * partial_sums + self.overflowing(partial_sums + SPREAD * norm)
+        one_sided = np.maximum(np.abs(result) - SPREAD * norm, 0)
+        return (
+            relative * partial_sums + self._stalling(terms) * one_sided + self.overflowing(partial_sums + SPREAD * norm)
+        )
 
     def storing(self, result: np.ndarray, norm: np.ndarray, terms: int) -> np.ndarray | float:
         """The error of keeping a product's running sums in the result's own memory."""

@@ -1,11 +1,13 @@
 """Softmax over the last axis."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from seatrial.ops.base import Values, shapes
+from seatrial.core.case import Case
+from seatrial.ops.base import Expected, Values, shapes
 from seatrial.ops.bounds import FLOOR, Precision
 from seatrial.ops.rowwise import RowOp
 
@@ -47,6 +49,11 @@ class Softmax(RowOp):
 
     def rows(self, precision: Precision, *inputs: Any) -> tuple[np.ndarray, np.ndarray]:
         return softmax(inputs[0], precision)
+
+    def reference(self, case: Case, inputs: tuple[Any, ...], precision: Precision) -> tuple[Expected, ...]:
+        """As in attention, a row of minus infinity alone may give zeros or NaN."""
+        (expected,) = super().reference(case, inputs, precision)
+        return (replace(expected, nan_allowed=np.asarray((expected.value == 0).all(axis=-1, keepdims=True))),)
 
     def quick(self) -> Iterable[Values]:
         yield from super().quick()

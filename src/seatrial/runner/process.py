@@ -20,6 +20,7 @@ from seatrial.runner.protocol import GREETING, Job, Message, Phase, Setup
 
 _TAIL_BYTES = 64 << 10
 _LOG_BYTES = 16 << 20
+_CHILDREN_SECONDS = 0.5
 _DECODER = msgspec.json.Decoder(Message)
 _VALIDATION = {
     "MTL_DEBUG_LAYER": "1",
@@ -52,6 +53,7 @@ class WorkerProcess:
         """The phase last announced, and when. The reader keeps it, so that announcing costs no wake-up."""
         self._messages: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
         self._tail = b""
+        self._children_listed = time.monotonic()
         self._readers = [threading.Thread(target=read, daemon=True) for read in (self._read_channel, self._read_output)]
         for reader in self._readers:
             reader.start()
@@ -108,11 +110,19 @@ class WorkerProcess:
         """The end of what the worker has printed during this job."""
         return self._tail.decode(errors="replace")
 
-    def resident_bytes(self) -> int:
-        try:
-            return psutil.Process(self.process.pid).memory_info().rss
-        except psutil.Error:
-            return 0
+    def resident_bytes(self, limit: int) -> int:
+        """The worker's memory and its children's. What a forked child shares is left out where that matters."""
+        held = 0
+        with suppress(psutil.Error):
+            worker = psutil.Process(self.process.pid)
+            held = worker.memory_info().rss
+            # Listing children reads every process on the machine, so it is done seldom.
+            if time.monotonic() - self._children_listed > _CHILDREN_SECONDS:
+                self._children_listed = time.monotonic()
+                children = worker.children(recursive=True)
+                if held + sum(child.memory_info().rss for child in children) > limit:
+                    held += sum(child.memory_full_info().uss for child in children)
+        return held
 
     def dump_stacks(self) -> None:
         """Has faulthandler print every thread's Python stack, which works even while the GIL is held."""

@@ -36,7 +36,12 @@ class Selection:
 
     def named(self) -> list[str]:
         """The ids of the cases given one by one."""
-        return self._ids(chain.from_iterable(sweep(text, self.dtypes) for text in self.cases))
+        ids = []
+        for case in chain.from_iterable(sweep(text, self.dtypes) for text in self.cases):
+            if not self._ids([case]):
+                raise UsageError(f"--case asks for {case}, which --op or --dtype rules out.")
+            ids.append(case.id)
+        return list(dict.fromkeys(ids))
 
     def from_model(self) -> list[str]:
         if not self.model:

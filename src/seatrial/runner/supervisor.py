@@ -12,7 +12,7 @@ import msgspec
 
 from seatrial.backends import host
 from seatrial.core.errors import UsageError
-from seatrial.core.record import BACKEND_UNAVAILABLE, BUDGET, INTERNAL_ERROR, Kind, Record, Status
+from seatrial.core.record import BACKEND_UNAVAILABLE, BUDGET, EXCLUDED, INTERNAL_ERROR, Kind, Record, Status
 from seatrial.core.spec import BackendSpec, registered_backends
 from seatrial.core.text import sentence
 from seatrial.runner.deaths import OUTPUT_CHARACTERS, Death, death_record, system_oom_kills
@@ -35,8 +35,9 @@ from seatrial.runner.protocol import (
 _TICK_SECONDS = 0.05
 _SLOWEST_TRANSFER_BYTES_S = 50e6
 _OWN_WORK_SECONDS = 900.0
-# A batch is planned to take 10 ms, but some clocks take a while to read out.
-_BATCH_SLACK_SECONDS = 2.0
+# A batch of calls is planned to take 10 ms, and a profiler can take seconds to start.
+_BATCH_SLACK_SECONDS = 0.25
+_PROFILER_SLACK_SECONDS = 15.0
 _VALIDATED_RETRIES = 3
 _EMULATED = " Emulation covers {}'s limits and features alone, not its compiler or registers."
 _worker_numbers = count(1)
@@ -129,7 +130,7 @@ class Supervisor:
     def _attempt(self, job: Job, owed: list[Kind]) -> Iterator[Record]:
         """Takes each kind off `owed` as its Record comes."""
         if pattern := next((p for p in self.settings.skip if job.case and fnmatchcase(job.case, p)), None):
-            yield Record(kind=owed.pop(0), status=Status.SKIPPED, cause="excluded", message=f"--skip has {pattern}.")
+            yield Record(kind=owed.pop(0), status=Status.SKIPPED, cause=EXCLUDED, message=f"--skip has {pattern}.")
             return
         if failure := self.start():
             yield msgspec.structs.replace(failure, kind=owed.pop(0))
@@ -212,7 +213,7 @@ class Supervisor:
             if now >= self.until:
                 self.close()
                 raise _OutOfTime
-            if (held := worker.resident_bytes()) > self._memory_limit:
+            if (held := worker.resident_bytes(self._memory_limit)) > self._memory_limit:
                 raise self._died(over_memory=(held, self._memory_limit))
             if now - since > (allowed := self._deadline(phase)):
                 self._hung_seconds += allowed
@@ -240,6 +241,7 @@ class Supervisor:
             "first_call": settings.timeout or settings.compile_seconds,
             "call": call,
             "calls": call + _BATCH_SLACK_SECONDS,
+            "profiled_call": call + _PROFILER_SLACK_SECONDS,
             "transfer": max(settings.transfer_seconds, settings.timeout or 0)
             + phase.size_bytes / _SLOWEST_TRANSFER_BYTES_S,
             "compile": max(settings.compile_seconds, call),

@@ -1,5 +1,6 @@
 """Runs the chosen cases on the chosen backends: the body of `run`, `devices`, `check` and `bench`."""
 
+import hashlib
 import math
 import time
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ import msgspec
 
 from seatrial.core.errors import UsageError
 from seatrial.core.profile import Profile
-from seatrial.core.record import BACKEND_UNAVAILABLE, BUDGET, NOT_INSTALLED, Record, Status
+from seatrial.core.record import BACKEND_UNAVAILABLE, BUDGET, EXCLUDED, NOT_INSTALLED, Record, Status
 from seatrial.core.spec import BackendSpec, registered_backends
 from seatrial.core.units import plural
 from seatrial.report.terminal import Terminal
@@ -47,6 +48,8 @@ class Sweep:
         settings = self.settings
         emulated = settings.profile.name if settings.profile else None
         chosen = {"command": self.command, "backends": self.backends, "shard": self.shard} | asdict(self.selection)
+        files = [Path(spec.name) for spec in map(BackendSpec.parse, self.backends) if spec.is_file]
+        chosen |= {f"{path} at checksum": _checksum(path) for path in files}
         return chosen | {"seed": settings.seed, "emulate": emulated, "cold": settings.cold}
 
 
@@ -90,6 +93,8 @@ def run_sweep(sweep: Sweep) -> Exit:
     for path in filter(None, (sweep.save_known_failures, sweep.save_profile)):
         if path.exists():
             raise UsageError(f"{path} exists already, and is not overwritten.")
+        if not path.parent.is_dir():
+            raise UsageError(f"cannot write {path}: there is no folder {path.parent}.")
     workload, known = Workload(sweep), KnownFailures(sweep.known_failures)
     view = Terminal(quiet=sweep.json, sdpa_table=sweep.selection.suite == "sdpa-table")
     recording = Recording(sweep.request(), view, out=sweep.out, resume=sweep.resume, json=sweep.json)
@@ -184,18 +189,26 @@ class _Runner:
             self.recording.add(self.known.mark(record))
 
     def _replay(self) -> None:
-        """Keeps what was judged, and drops what the budget or a missing backend left undone."""
+        """Keeps what was judged, and drops what the budget, --skip or a missing backend left undone."""
         run = self.recording.run
 
         def stands(record: Record) -> bool:
             never_started = record.phase == "start" or record.cause in (NOT_INSTALLED, BACKEND_UNAVAILABLE)
-            return not never_started and record.cause != BUDGET
+            return not never_started and record.cause not in (BUDGET, EXCLUDED)
 
         undone = {(record.backend, record.case) for record in run.records() if not stands(record)}
         run.keep(lambda r: stands(r) and not (r.cause == "check_failed" and (r.backend, r.case) in undone))
         for record in run.records():
             self.stored.add(_identity(record))
             self.recording.replay(self.known.mark(record))
+
+
+def _checksum(path: Path) -> str:
+    """Verdicts on a kernel file say nothing of an edited one, so a run of one cannot be resumed with the other."""
+    try:
+        return hashlib.sha256(path.read_bytes()).hexdigest()[:12]
+    except OSError as error:
+        raise UsageError(f"cannot read the kernel file {path}: {error.strerror}.") from error
 
 
 def _identity(record: Record) -> int:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from statistics import median
+from statistics import fmean, median
 
 from seatrial.core.case import Case
 from seatrial.core.record import Record, Status
@@ -52,7 +52,7 @@ def _timed(rig: Rig, trial: Prepared, examined: Examined) -> Record:
         message = f"Not timed: the {clock} clock saw no work on the device."
         return rig.record("bench", trial.case, Status.UNKNOWN, message, cause="nothing_ran")
 
-    rig.enter("measure", "calls")
+    rig.enter("measure", "profiled_call")
     metrics = call.metrics | {
         "device_us": device_us,
         "device_iqr_us": interquartile_range(timing.samples),
@@ -121,6 +121,8 @@ def _remarks(rig: Rig, clock: str, timing: Timing, metrics: dict[str, float]) ->
         remarks["launch_bound"] = "launch-bound: the host takes longer to issue it than the device to run it"
     elif clock == "host" and device_us < 10 * (ceilings.launch_floor_us(rig) or 0):
         remarks["launch_bound"] = "launch-bound: much of it is the cost of making any call"
+    if fmean(timing.samples) > 2 * device_us:
+        remarks["uneven"] = "some calls take far longer than the median, which therefore flatters it"
     if timing.drift is not None:
         remarks["drift"] = f"its time drifted by {timing.drift:+.0%} while it was measured"
     if timing.throttled:

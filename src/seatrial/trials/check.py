@@ -48,7 +48,7 @@ def _record(rig: Rig, trial: Prepared, examined: Examined) -> Record:
         details["fault"] = verdict.fault
     elif not metrics["checked_elements"]:
         status, cause = Status.UNKNOWN, "unbounded"
-        message = "Not judged: on these inputs, the declared arithmetic or a tie allows any result."
+        message = "Not judged: on these inputs, the declared arithmetic or a tie would let even zeros pass."
     else:
         seen, total = metrics["checked_elements"], metrics["total_elements"]
         scope = f"All {total:,} elements" if seen == total else f"The {seen:,} elements checked, of {total:,},"

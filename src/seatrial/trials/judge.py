@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from seatrial.core.dtypes import LARGEST, NUMPY, bits_of, dtype_name
+from seatrial.core.dtypes import LARGEST, NUMPY, SMALLEST_NORMAL, bits_of, dtype_name
 from seatrial.core.units import plural
 from seatrial.ops.base import Expected, Result
 from seatrial.ops.sampling import take64
@@ -61,6 +61,7 @@ def judge(
 ) -> Verdict:
     verdict = Verdict()
     checked_count = wrong_count = 0
+    telling = []
     worst = squared_error = squared_value = 0.0
     for result, output, expected in zip(results, outputs, expectations, strict=True):
         if expected is None:
@@ -68,6 +69,7 @@ def judge(
         got = take64(output, expected.picks)
         ratio, checked = excess(got, expected, result.dtype)
         wrong = ratio > 1
+        telling.append(_tells_from_zero(expected, checked, result.dtype))
         finite = np.isfinite(got) & np.isfinite(expected.value) & checked
         checked_count += int(checked.sum())
         wrong_count += int(wrong.sum())
@@ -79,6 +81,8 @@ def judge(
         elif verdict.fault is None and got.size < output.size and _all_ordinary(expected, result):
             verdict = _scan_unsampled(result, output) or verdict
 
+    if False in telling and True not in telling and not verdict.fault:
+        checked_count = 0
     verdict.metrics |= {
         "error_over_bound": min(worst, 1e30),
         "checked_elements": checked_count,
@@ -89,6 +93,16 @@ def judge(
         verdict.metrics["nmse"] = nmse = squared_error / squared_value
         verdict.metrics["measured_bits"] = -math.log2(nmse) / 2 if nmse else math.inf
     return verdict
+
+
+def _tells_from_zero(expected: Expected, checked: np.ndarray, dtype: str) -> bool | None:
+    """Whether most of the larger elements would fail as zeros. None where zero is, or is close to, the right answer."""
+    usable = checked & np.isfinite(expected.value)
+    magnitude, bound = np.abs(expected.value[usable]), expected.bound[usable]
+    if not magnitude.size or magnitude.max() < max(SMALLEST_NORMAL.get(dtype, 0) / 16, 1e-12):
+        return None
+    larger = magnitude >= min(magnitude.mean(), magnitude.max())
+    return bool((magnitude > bound)[larger].mean() >= 0.5)
 
 
 def _describe(result: Result, got: np.ndarray, expected: Expected, ratio: np.ndarray) -> Verdict:

@@ -96,7 +96,7 @@ def _sample(rig: Rig, timing: Timing, batch: _Batches, seconds: float) -> None:
 
 def wall_times(rig: Rig, call: Call, device_us: float, seconds: float) -> list[float]:
     """The host's time for each call, when calls follow one another and only the last of a batch is waited for."""
-    rig.enter("measure", "calls")
+    rig.enter("measure", "profiled_call")
     call.release_clock()
     samples: list[float] = []
     calls, began = 1, time.perf_counter()

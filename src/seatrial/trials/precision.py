@@ -1,15 +1,21 @@
 """Tells a result that is merely less precise than declared from one that is wrong."""
 
+import json
 from dataclasses import replace
+from typing import Any
+
+import numpy as np
 
 from seatrial.core.arithmetic import Arithmetic
 from seatrial.core.dtypes import BITS
+from seatrial.ops.sampling import take64
 from seatrial.trials.examine import Examined, call_once, compare, reference
 from seatrial.trials.rig import Prepared, Rig, prepared
 
 # From the mildest to the coarsest: the change, and how a message names it.
-_LESSER: tuple[tuple[dict[str, str], str], ...] = (
+_LESSER: tuple[tuple[dict[str, Any], str], ...] = (
     ({"rounding": "either"}, "truncating instead of rounding"),
+    ({"stored_every": 32}, "partial sums kept in the result's dtype"),
     ({"operands": "tf32"}, "TF32 or f16 products"),
     ({"intermediate": "f16"}, "f16 intermediate values"),
     ({"accumulate": "f16", "intermediate": "f16"}, "an f16 accumulator"),
@@ -32,22 +38,34 @@ def explain_precision(rig: Rig, trial: Prepared, examined: Examined) -> None:
     for change, name in _LESSER:
         if "operands" in change and (not trial.op.uses_matrix_units or trial.case.dtype != "f32"):
             continue
+        if "rounding" in change and not _leans_to_zero(examined):
+            continue
+        # A type that would leave far fewer bits than were measured is not the explanation.
+        if any(bits > BITS.get(value, 64) + 3 for value in change.values()):
+            continue
         # A kernel has no reason to pass f16 through bf16, and that bound would excuse real faults.
         if "bf16" in change.values() and trial.case.dtype == "f16":
             return
-        lesser = replace(declared, **change)  # type: ignore[arg-type]
+        lesser = replace(declared, **change)
         again = compare(trial, examined.outputs, reference(trial, lesser))
         if again.fault or again.metrics["checked_elements"] < verdict.metrics["checked_elements"]:
             continue
         if "accumulate" in change and not _right_without_sums(rig, trial, replace(lesser, accumulate="f32")):
             return
-        spelled = ", ".join(f'{key}="{value}"' for key, value in change.items())
+        spelled = ", ".join(f"{key}={json.dumps(value)}" for key, value in change.items())
         verdict.fault = "less precise than declared"
         verdict.message = (
-            f"It is less precise than declared: {bits:.1f} bits are right, of the {BITS[trial.case.dtype]} that "
-            f"{trial.case.dtype} holds, as {name} would give. If that is meant, declare Arithmetic({spelled})."
+            f"It is less precise than declared: its error is at {bits:.1f} bits, as {name} would give. "
+            f"If that is meant, declare Arithmetic({spelled})."
         )
         return
+
+
+def _leans_to_zero(examined: Examined) -> bool:
+    expected = examined.expected[0]
+    assert expected is not None
+    shrinkage = np.abs(expected.value) - np.abs(take64(examined.outputs[0], expected.picks))
+    return bool(np.nansum(shrinkage) > 0.5 * np.nansum(np.abs(shrinkage)))
 
 
 def _right_without_sums(rig: Rig, trial: Prepared, arithmetic: Arithmetic) -> bool:

@@ -19,7 +19,7 @@ from seatrial.ops import get_op
 from seatrial.ops.base import Op
 from seatrial.ops.operands import Tensor, Weights, make_inputs
 
-Deadline = Literal["start", "first_call", "call", "calls", "transfer", "compile", "own"]
+Deadline = Literal["start", "first_call", "call", "calls", "profiled_call", "transfer", "compile", "own"]
 """What a phase consists of, which decides how long it may take. `own` is Seatrial's work, not the backend's."""
 
 

@@ -4,6 +4,7 @@ import re
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from importlib import import_module
 from importlib.util import find_spec
 from itertools import accumulate
@@ -18,6 +19,7 @@ from seatrial.backends.arrays import ArrayBackend, ArrayCall, Kernel
 from seatrial.backends.base import Call, Context, Device, Feature, Task
 from seatrial.backends.numpy import host_device, require_room, score_bytes
 from seatrial.backends.torch import kernels
+from seatrial.backends.torch.derived import DerivedBackward
 from seatrial.core.arithmetic import Arithmetic
 from seatrial.core.case import Case
 from seatrial.core.dtypes import NUMPY
@@ -87,6 +89,11 @@ class TorchCall(ArrayCall):
         else:
             self._first_launch()
             self._has_run = True
+            if isinstance(self.run, DerivedBackward) and (additions := self.run.narrow_additions):
+                every = max(min(self.task.case["q"], self.task.case["kv"]) // (additions + 1), 1)
+                self.arithmetic = replace(
+                    self.arithmetic, stored_every=min(every, self.arithmetic.stored_every or every)
+                )
 
     def _first_launch(self) -> None:
         """Tells a kernel that PyTorch does not have here, or ran on the CPU instead, from one that failed."""
@@ -203,21 +210,7 @@ class TorchBackend(ArrayBackend):
         return torch.full((size_bytes,), POISON, dtype=torch.uint8, device=self.device)
 
     def backward(self, forward: Callable[..., Any], grad_out: Any, *arguments: Any) -> Callable[[], Any]:
-        if forward is kernels.sdpa:
-            return kernels.gradients(forward, grad_out, *arguments)
-
-        def differentiable(*leaves: Any) -> Any:
-            try:
-                out = forward(*leaves)
-            except RuntimeError as error:
-                # A forward pass that fails without autograd too is a failure, and raises here.
-                forward(*arguments)
-                raise Unsupported(f"autograd cannot follow this sdpa: {error}") from error
-            if isinstance(out, torch.Tensor) and not out.requires_grad:
-                raise Unsupported("autograd cannot follow this sdpa, and the file has no sdpa_backward")
-            return out
-
-        return kernels.gradients(differentiable, grad_out, *arguments)
+        return (kernels.gradients if forward is kernels.sdpa else DerivedBackward)(forward, grad_out, *arguments)
 
     def probe(self) -> list[Feature]:
         return [self._probe_dtype(name) for name in ("f16", "bf16")]
