@@ -1,72 +1,90 @@
-"""Times Llama 3.2 1B's linear layers on `native`, `ggml` and `torch`, on one GPU, and prints a Markdown table.
+"""Times Llama 3.2 1B's linear layers on `ggml`, `native` and `torch`, on one GPU, and prints a Markdown table.
 
-    python benchmarks/runtimes_linear.py [--ggml ggml:Vulkan0,lib=PATH] [--torch torch:cuda] [--out DIR]
+    python benchmarks/runtimes_linear.py [--ggml ggml:Vulkan0,lib=PATH] [--native native] [--torch torch:cuda]
 
-Caches are cold, as in a model whose other layers have passed through them since.
+The backends check their cases side by side, each in its own process, and are then timed in turn by the loop that
+`seatrial bench --cold` uses. Caches are cold, as in a model whose other layers have passed through them since.
 """
 
 import argparse
-import json
-import subprocess
-import sys
-import tempfile
-from pathlib import Path
+import multiprocessing
+from contextlib import ExitStack
+from multiprocessing.connection import Connection
+from statistics import median
 
+from seatrial.backends.base import Context
+from seatrial.core.errors import TooLarge, Unsupported
+from seatrial.core.spec import BackendSpec, registered_backends
 from seatrial.core.units import figure
 from seatrial.ops import parse_case
+from seatrial.trials.examine import compare, examine
+from seatrial.trials.measure import measure
+from seatrial.trials.rig import Rig, prepared
 
 LAYERS = {"Q, K, V": (3072, 2048), "gate, up": (16384, 2048), "down": (2048, 8192), "logits": (128256, 2048)}
 # A prompt needs the logits of its last token alone.
-ROWS = [(name, m) for m in (1, 512) for name in LAYERS if m == 1 or name != "logits"]
+ROWS = [(name, m, *LAYERS[name]) for m in (1, 512) for name in LAYERS if m == 1 or name != "logits"]
 WEIGHTS = {"f16": "linear:", "q4_0": "quantized_linear:format=q4_0,"}
+COLUMNS = [("ggml", "f16"), ("native", "f16"), ("torch", "f16"), ("ggml", "q4_0"), ("native", "q4_0")]
+SECONDS = 0.2
 
 
-def case_id(layer: str, m: int, weights: str) -> str:
-    n, k = LAYERS[layer]
-    return parse_case(f"{WEIGHTS[weights]}m={m},n={n},k={k},dtype=f16").id
+def work(text: str, cases: list[str], channel: Connection) -> None:
+    """Checks the cases, says so, and on the word times them. It answers with a table cell for each."""
+    spec = BackendSpec.parse(text)
+    backend = registered_backends()[spec.name].load()(Context(spec.device, spec.options))
+    rig = Rig(text, backend, backend.describe(), announce=lambda *_: None)
+    cells, held = {}, {}
+    for case in cases:
+        stack = ExitStack()
+        try:
+            trial = stack.enter_context(prepared(rig, parse_case(case)))
+            held[case] = stack, trial, examine(rig, trial)
+        except (Unsupported, TooLarge):
+            cells[case] = "unsupported"
+    channel.send(rig.device.name)
+    channel.recv()
+    clocks = set()
+    for case, (stack, trial, examined) in held.items():
+        with stack:
+            timing = measure(rig, trial.call, True, SECONDS)
+            wrong = examined.verdict.fault or compare(trial, trial.call.read(), examined.expected).fault
+            cells[case] = "wrong" if wrong else figure(median(timing.samples)) + ("" if timing.converged else "*")
+            clocks.add(trial.call.clock)
+    channel.send((cells, clocks))
 
 
-def bench(backend: str, out: Path) -> dict[str, dict]:
-    cases = [f"--case={case_id(*row, weights)}" for weights in WEIGHTS for row in ROWS]
-    command = [sys.executable, "-m", "seatrial", "bench", f"--backend={backend}", "--cold", "--max-time=0.2", *cases]
-    done = subprocess.run([*command, f"--out={out}", "--json"], capture_output=True, text=True)
-    if done.returncode not in (0, 1):
-        sys.exit(done.stderr)
-    records: dict[str, dict] = {}
-    for record in map(json.loads, done.stdout.splitlines()):
-        # A case that was not timed keeps the verdict of its check.
-        if "device_us" in record["metrics"] or record["kind"] == "check" or record["status"] != "skipped":
-            records[record["case"]] = record
-    return records
+def case_id(row: tuple[str, int, int, int], weights: str) -> str:
+    return "{}m={},n={},k={},dtype=f16".format(WEIGHTS[weights], *row[1:])
 
 
-def cell(record: dict | None) -> str:
-    if record is None or "device_us" not in record["metrics"]:
-        return record["status"] if record else "not run"
-    return figure(record["metrics"]["device_us"]) + ("*" if record["status"] == "warning" else "")
+def start(backends: dict[str, str]) -> dict[str, Connection]:
+    spawning, channels = multiprocessing.get_context("spawn"), {}
+    for name, text in backends.items():
+        cases = [case_id(row, weights) for column, weights in COLUMNS if column == name for row in ROWS]
+        channels[name], theirs = spawning.Pipe()
+        spawning.Process(target=work, args=(text, cases, theirs), daemon=True).start()
+        theirs.close()
+    return channels
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    for name in ("ggml", "native", "torch"):
-        parser.add_argument(f"--{name}", default=name, metavar="BACKEND")
-    parser.add_argument("--out", type=Path, help="keep the runs in this folder")
-    arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = arguments.out or Path(scratch)
-        runs = {name: bench(getattr(arguments, name), folder / name) for name in ("ggml", "native", "torch")}
-
-    columns = [(name, "f16") for name in sorted(runs)] + [("ggml", "q4_0"), ("native", "q4_0")]
-    print("| Layer | m x n x k |", " | ".join(f"`{name}` {weights}" for name, weights in columns), "|")
-    print("|---|---|" + "--:|" * len(columns))
-    for layer, m in ROWS:
-        cells = (cell(runs[name].get(case_id(layer, m, weights))) for name, weights in columns)
-        print(f"| {layer} | {' x '.join(map(str, (m, *LAYERS[layer])))} |", " | ".join(cells), "|")
-    print("\nMicroseconds; * marks a warning.")
-    for name, records in runs.items():
-        timed = {(r["device"], r["details"]["clock"]) for r in records.values() if "device_us" in r["metrics"]}
-        print(f"{name}:", "; ".join(f"{device}, by the {clock} clock" for device, clock in sorted(timed)))
+def print_table(channels: dict[str, Connection]) -> None:
+    devices = {name: channel.recv() for name, channel in channels.items()}
+    cells = {}
+    for name, channel in channels.items():
+        channel.send("time")
+        cells[name], clocks = channel.recv()
+        print(f"{name} on {devices[name]}, clock: {', '.join(clocks)}. {', '.join(cells[name].values())}", flush=True)
+    print("\n| Layer | m x n x k |", " | ".join(f"`{name}` {weights}" for name, weights in COLUMNS), "|")
+    print("|---|---|" + "--:|" * len(COLUMNS))
+    for row in ROWS:
+        figures = " | ".join(cells[name][case_id(row, weights)] for name, weights in COLUMNS)
+        print(f"| {row[0]} | {' x '.join(map(str, row[1:]))} | {figures} |")
+    print("\nMicroseconds. * marks a median that is not sure to 1%.")
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    for backend_name in ("ggml", "native", "torch"):
+        parser.add_argument(f"--{backend_name}", default=backend_name, metavar="BACKEND")
+    print_table(start(vars(parser.parse_args())))

@@ -14,14 +14,13 @@ from seatrial.ops.operands import make_inputs
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-@pytest.mark.parametrize("name", ["coreml", "vulkan"])
-def test_a_linear_is_lowered_to_a_program_that_names_the_delegate(name):
+def test_a_linear_is_lowered_to_a_core_ml_program():
     case = parse_case("linear:m=2,n=8,k=16")
     task = Task(case, make_inputs(case, get_op("linear").operands(case), 0), ())
-    exported = export(task, DELEGATES[name], {"compute_units": "all"})
+    exported = export(task, DELEGATES["coreml"], {"compute_units": "all"})
     assert exported.delegated
     assert not exported.left
-    assert DELEGATES[name].runtime_name.encode() in exported.program
+    assert DELEGATES["coreml"].runtime_name.encode() in exported.program
 
 
 def test_the_metal_partitioner_is_made_for_the_runtimes_name():
@@ -29,14 +28,16 @@ def test_the_metal_partitioner_is_made_for_the_runtimes_name():
     assert partitioner.delegation_spec.backend_id == DELEGATES["metal"].runtime_name
 
 
-def test_mlx_and_mps_are_lowered_as_their_examples_do(monkeypatch):
-    """Linux's wheel has neither exporter, so these are stand-ins with their signatures."""
+def test_mlx_mps_and_vulkan_are_lowered_as_their_examples_do(monkeypatch):
+    """These are stand-ins: Linux's wheel lacks the first two exporters, and the third takes seconds to import."""
     for name, module in {
         "mlx.partitioner": SimpleNamespace(MLXPartitioner=lambda: "mlx"),
         "mlx.passes": SimpleNamespace(get_default_passes=lambda: ["fuse"]),
         "apple.mps.partition": SimpleNamespace(MPSPartitioner=lambda compile_specs: compile_specs),
+        "vulkan.partitioner.vulkan_partitioner": SimpleNamespace(VulkanPartitioner=lambda: "vulkan"),
     }.items():
         monkeypatch.setitem(sys.modules, f"executorch.backends.{name}", module)
+    assert DELEGATES["vulkan"].lowering("f32", {}) == {"partitioner": ["vulkan"]}
     mlx = DELEGATES["mlx"].lowering("f16", {})
     assert (mlx["partitioner"], mlx["transform_passes"]) == (["mlx"], ["fuse"])
     for dtype, flag in (("f32", b"\0"), ("f16", b"\1")):
