@@ -15,7 +15,7 @@ from seatrial.trials.rig import Prepared, Rig, prepared
 # From the mildest to the coarsest: the change, and how a message names it.
 _LESSER: tuple[tuple[dict[str, Any], str], ...] = (
     ({"rounding": "either"}, "truncating instead of rounding"),
-    ({"stored_every": 32}, "partial sums kept in the result's dtype"),
+    ({"stored_every": 32}, "sums accumulated in {dtype}"),
     ({"operands": "tf32"}, "TF32 or f16 products"),
     ({"intermediate": "f16"}, "f16 intermediate values"),
     ({"accumulate": "f16", "intermediate": "f16"}, "an f16 accumulator"),
@@ -50,8 +50,10 @@ def explain_precision(rig: Rig, trial: Prepared, examined: Examined) -> None:
         again = compare(trial, examined.outputs, reference(trial, lesser))
         if again.fault or again.metrics["checked_elements"] < verdict.metrics["checked_elements"]:
             continue
-        if "accumulate" in change and not _right_without_sums(rig, trial, replace(lesser, accumulate="f32")):
+        unsummed = replace(lesser, accumulate="f32", stored_every=None)
+        if change.keys() & {"accumulate", "stored_every"} and not _right_without_sums(rig, trial, unsummed):
             return
+        name = name.format(dtype=trial.case.dtype)
         spelled = ", ".join(f"{key}={json.dumps(value)}" for key, value in change.items())
         verdict.fault = "less precise than declared"
         verdict.message = (
