@@ -30,7 +30,7 @@ ODDITIES = (*FILLERS, b"", b"\n", b"\r", b"\0", b"\xff", b"-", b"0", b"9" * 30, 
 ODDITIES += ("²٣".encode(),)
 
 LOGS = [log.encode() for log in EVERY_TOOL.values()]
-PHRASES = [text.strip("^$").encode() for rule in load_rules() for text in (*rule.match, *rule.read)]
+PHRASES = [text.strip("^$").encode() for rule in load_rules() for text in (*rule.match, *rule.unconfirmed, *rule.read)]
 KEYWORDS = [word.encode() for reader in READERS for word in reader.keywords]
 
 

@@ -2,8 +2,11 @@
 
 # ruff: noqa: E501 - other tools' lines stay whole.
 
+import os
+import subprocess
+
 import pytest
-from tool_logs import METAL, REGISTERS, findings, observer, of_kind, read
+from tool_logs import JETSAM, METAL, REGISTERS, findings, observer, of_kind, read
 
 from seatrial.core.errors import UsageError
 from seatrial.logs.causes import explain
@@ -73,8 +76,9 @@ def test_a_runtimes_message_gives_its_cause_and_numbers_to_triage_and_the_superv
 def test_every_phrase_of_the_table_reaches_a_rule_of_its_own_cause():
     for rule in load_rules():
         assert rule.source
+        assert ("unconfirmed" in rule.source) == bool(rule.unconfirmed), rule.source
         assert rule.advice or rule.level in ("harmless", "recovery")
-        for phrase in rule.match:
+        for phrase in rule.match + rule.unconfirmed:
             line = phrase.strip("^$").replace("\\*", "\0").replace("*", "x").replace("\0", "*")
             line = f"{'' if phrase.startswith('^') else 'x'}{line}{'' if phrase.endswith('$') else 'x'}"
             finding = of_kind(read(line + "\n"), "finding")[0]
@@ -94,6 +98,17 @@ def test_every_phrase_of_the_table_reaches_a_rule_of_its_own_cause():
         "Last CUDA error: no error",
         "Process completed with exit code 0.",
         "0 errors, 0 failed",
+        "tests/test_retry.py::test_retry[CUDA out of memory] PASSED [ 10%]",
+        "PASSED tests/test_retry.py::test_retry[std::bad_alloc]",
+        "src/pool.cpp:12:5: note: 'std::bad_alloc' declared here",
+        'pool.cu(12): warning #177-D: variable "cudaErrorMemoryAllocation" was declared but never referenced',
+        "    3 | int main() { std::bad_alloc unused; }",
+        "    case VK_ERROR_DEVICE_LOST:",
+        "    GGML_ASSERT(ne00 <= INT_MAX)",
+        "-- Looking for VK_ERROR_DEVICE_LOST - found",
+        "the runner will abort  on error",
+        "retried after an internal error (0 left)",
+        "ggml_init_barrier: failed to allocate from shared memory, falling back to heap",
     ],
 )
 def test_prose_and_quoted_code_are_no_failure(line):
@@ -159,7 +174,44 @@ def test_only_a_log_that_is_understood_is_called_healthy():
     harmless = "I executorch:cpuinfo_utils.cpp:7] Failed to open midr file /sys/x\n"
     assert findings(harmless) == [("pass", None)]
     assert findings(harmless + observer()) == []
+    assert findings(harmless + "error: the rig caught fire\n") == [("unknown", "not_recognised")]
+    assert findings("error: the rig caught fire\n" + "x\n" * 9000 + harmless) == [("unknown", "not_recognised")]
     assert findings("") == findings("all good\n") == [("unknown", "not_recognised")]
+
+
+@pytest.mark.parametrize("line", ["make[2]: *** [Makefile:4: bench] Error 1", "FAILED tests/a.py::test_b - assert 0"])
+def test_a_failed_build_or_test_is_not_hidden_by_a_good_result(line):
+    assert findings(f"{observer()}{line}\n") == [("error", "unknown")]
+
+
+@pytest.mark.parametrize("name", ["SEGV", "BUS", "ILL", "ABRT", "KILL"])
+def test_a_shells_notice_of_a_real_signal_is_a_crash(name):
+    script = f"ulimit -c 0; sh -c 'kill -{name} $$'; true"
+    shell = subprocess.run(["bash", "-c", script], capture_output=True, env={"PATH": os.defpath})
+    assert [status for status, _ in findings(shell.stderr)] == ["crash"]
+
+
+@pytest.mark.parametrize("end", ["30", "3072.58 ", "3072.58 Mi"])
+def test_a_size_that_is_cut_off_is_not_reported(end):
+    (finding,) = read(f"ggml_metal_buffer_init: error: failed to allocate buffer, size = {end}")
+    assert (finding.cause, finding.metrics) == ("out_of_memory", {})
+
+
+def test_a_failed_case_is_seen_though_other_text_follows_on_its_line():
+    assert findings("ADD(type=f32,n=1): OK\nADD(type=f32,n=2): FAIL <-- this one\n") == [("wrong", "wrong_result")]
+
+
+def test_an_earlier_csv_does_not_vouch_for_a_run_in_which_nothing_ran():
+    table = 'op_name,op_params,supported\nADD,"type=f32",1\n'
+    assert findings(table + "  0/0 tests passed\n  Backend Vulkan0: OK\n") == [("error", "nothing_ran")]
+
+
+def test_a_jetsam_report_that_is_cut_does_not_clear_the_app():
+    assert findings(JETSAM.partition('"physicalPages"')[0]) == [("unknown", "interrupted")]
+
+
+def test_an_excerpt_with_no_verdict_in_it_judges_nothing():
+    assert not any(record.status.judged for record in read("Test Case '-[Bench test_a]' started.\n"))
 
 
 def test_the_supervisor_gets_no_explanation_from_a_bare_death():

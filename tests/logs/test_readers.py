@@ -72,7 +72,8 @@ class TestXCTest:
         assert verdicts(case("a", "started") + case("b", "started") + case("b", "passed")) == ["crash", "pass"]
 
     def test_ending_inside_a_test_is_a_failure_only_if_the_run_is_there_from_its_start(self):
-        assert findings(case("a", "started")) == [("warning", "interrupted")]
+        assert findings(case("a", "started")) == [("unknown", "interrupted")]
+        assert findings(case("a", "passed") + case("b", "started")) == [("warning", "interrupted")]
         assert findings(suite("started") + case("a", "started")) == [("error", "interrupted")]
         assert findings(suite("started") + case("a", "started") + case("a", "passed") + suite("passed")) == []
 

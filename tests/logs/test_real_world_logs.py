@@ -36,6 +36,13 @@ SAVED_AS = {
     "ctest": prefixed("17: "),
     "ray": prefixed("(Worker pid=42) "),
     "a prefix of nobody's": prefixed("rack7 job-12 » "),
+    "kubernetes": prefixed("2026-03-01T09:00:00.123456789Z stdout F "),
+    "gitlab": prefixed("2026-03-01T09:00:00.123456Z 01O "),
+    "buildkite": prefixed("\x1b_bk;t=1700000000000\x07"),
+    "logging": prefixed("INFO:root:"),
+    "logging with times": prefixed("2026-03-01 09:00:00,123 - farm.runner - INFO - "),
+    "tput": lambda log: "".join(f"\x1b[31m{line}\x1b(B\x1b[m\n" for line in log.splitlines()),
+    "from a web page": lambda log: log.replace("  ", "\xa0 "),
     "quoted": prefixed("> "),
     "colours": lambda log: re.sub(r"(\w{3}) ", "\x1b[1;33m\\1\x1b[0m ", log),
     "crlf": lambda log: log.replace("\n", "\r\n"),
@@ -59,6 +66,12 @@ SAVED_AS = {
 def test_a_log_reads_the_same_however_it_was_saved(form):
     for tool, log in EVERY_TOOL.items():
         assert meaning(read(SAVED_AS[form](log))) == meaning(read(log)), tool
+
+
+@pytest.mark.parametrize("form", ["logging", "buildkite", "tput", "kubernetes"])
+def test_json_that_is_cut_between_results_is_a_failure_under_any_prefix(form):
+    log = EVERY_TOOL["llama-bench json"].partition("},")[0] + "},\n"
+    assert read(SAVED_AS[form](log))[-1].cause == "interrupted"
 
 
 def test_line_numbers_are_those_of_grep_past_progress_bars():
@@ -153,6 +166,29 @@ def test_any_mixture_gives_records_that_can_be_stored_and_shown(pieces):
     for record in records:
         assert not re.search(rb"\\u001b|\xc2\x9b|\xe2\x80\xae", encode(record))
         assert all(abs(value) < float("inf") for value in record.metrics.values())
+
+
+@pytest.mark.parametrize(
+    ("cells", "rate"),
+    [
+        ("2,048;1,024;0;829,485,622;1,234.50", 1234.5),
+        ("2.048;1.024;0;829.485.622;1.234,50", 1234.5),
+        ("2\xa0048;1\xa0024;0;829\xa0485\xa0622;1\xa0234,50", 1234.5),
+        ("2'048;1'024;0;829'485'622;1'234.50", 1234.5),
+        ("2,048;1,024;0;829,485,622;1,235", 1235),
+        ("2048;1024;0;829149797571;1,235", 1.235),
+        ("2048;1024;0;;1,235", None),
+    ],
+)
+def test_llama_benchs_csv_reads_rightly_or_not_at_all_after_a_spreadsheet(cells, rate):
+    (record,) = read(f"Model Type;Backends;N Batch;N Prompt;N Gen;Avg Ns;Avg Ts\nllama 1B;CUDA;{cells}\n")
+    assert (record.backend, record.case, record.metrics.get("prefill_tok_s")) == ("ggml:CUDA", "pp1024", rate)
+    assert record.status == ("pass" if rate else "unknown")
+
+
+def test_a_row_that_cannot_be_read_is_not_dropped_in_silence():
+    good, bad = read("model_type,n_prompt,n_gen,avg_ns,avg_ts\nm,512,0,1,80.25\nm,#REF!,0,1,90.25\n")
+    assert (good.status, good.backend, bad.status, bad.details["line"]) == ("pass", "ggml", "unknown", 3)
 
 
 @pytest.mark.parametrize(

@@ -16,8 +16,17 @@ EVIDENCE_CHARACTERS = 600
 Signature = tuple[Rule, str, str]
 
 _LONG_LINE = 2000
-_QUOTED_SOURCE = re.compile(r"\d{1,6} {1,6}\| {2}|raise \w")
-"""Compilers' warnings and tracebacks quote code, and code holds the texts of errors that did not happen."""
+_MENTION = re.compile(
+    "|".join(
+        (
+            r"\d{1,6} {1,6}\| |raise \w|case [\w:]+:|GGML_ASSERT\((?!.*failed)",  # Quoted code.
+            r"\S{1,300}(?::\d+|\(\d+(?:,\d+)?\)): (?:warning|note|remark)\b",  # A compiler that goes on.
+            r"-- (?:Looking for|Performing Test) ",  # CMake
+            r"(?:PASSED|SKIPPED|XFAIL) |[^\s:]{1,300}::.* (?:PASSED|SKIPPED|XFAIL)\b|test \S+ \.\.\. ok$",
+        )
+    )
+)
+"""Lines that hold the texts of errors that did not happen."""
 _DIGITS = re.compile(r"0x[0-9a-f]+|\d+")
 
 
@@ -48,7 +57,7 @@ class Sighting:
     @property
     def signature(self) -> Signature:
         """Equal for repeats of one message, whatever their times, addresses and sizes."""
-        words = self.text[self.start : self.start + 160] if self.rule.match and self.rule.cause == "unknown" else ""
+        words = self.text[self.start : self.start + 160] if self.rule.phrases and self.rule.cause == "unknown" else ""
         return self.rule, self.subject, _DIGITS.sub("", words)
 
 
@@ -56,7 +65,7 @@ def sight(rules: Iterable[Rule], line: int, text: str) -> list[Sighting]:
     """Tries rules, in order of precedence, on a line without its prefix. The first to match has the line."""
     lowered = fold(text)
     if len(text) <= _LONG_LINE:
-        if text.endswith(");") or _QUOTED_SOURCE.match(text):
+        if text.endswith(");") or _MENTION.match(text):
             return []
         for rule in rules:
             if (start := rule.find(lowered)) >= 0:

@@ -1,5 +1,6 @@
 """Reads one log as it comes, and gives its results at once and its findings at the end."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import lru_cache
@@ -9,11 +10,12 @@ from typing import Any
 from seatrial.core.record import Record, Status
 from seatrial.core.text import printable
 from seatrial.core.units import plural, size
+from seatrial.logs import verdicts
 from seatrial.logs.incident import Incident, Sighting, Signature, sight
 from seatrial.logs.prefixes import without_prefix
 from seatrial.logs.readers import READERS
 from seatrial.logs.reading import Device, Reader, Reading, sentence
-from seatrial.logs.rules import Rule, load_rules
+from seatrial.logs.rules import Rule, fold, load_rules
 from seatrial.logs.scanner import Keywords, Scanner
 
 NOT_RECOGNISED = "not_recognised"
@@ -25,6 +27,8 @@ _USUAL_KEYWORDS = 16
 _REMEMBERED = 4096
 _REMEMBERED_BYTES = 1024
 _SHOWN_OUTPUT_LINES = 20
+_CUT_NUMBER = re.compile(r"\d[\d.,]{0,40}(?: ?[kKMGT]i?)?$")
+_ALARMING = re.compile(r"error|fail|fatal|abort|exception|crash|panic|kill|denied|cannot|unable|timed? ?out")
 
 
 class Vocabulary:
@@ -42,6 +46,9 @@ class Vocabulary:
         self.keywords = Keywords(list(owners))
         self._owners = list(owners.values())
         self.owners = lru_cache(_REMEMBERED)(self._find_owners)
+
+    def is_harmless(self, lowered: str) -> bool:
+        return any(rule.find(lowered) >= 0 for rule in self._rules if rule.level == "harmless")
 
     def _find_owners(self, keywords: tuple[int, ...]) -> tuple[list[int], list[Rule]]:
         """The readers, by index, and the rules that these keywords call for."""
@@ -123,6 +130,9 @@ class LogParser:
             return
         sightings = sight(rules, line, _plain(raw))
         for sighting in sightings:
+            if self._scanner.at_cut_end:
+                # A number at the cut may have lost digits, or its unit.
+                sighting.metrics = sighting.rule.facts(_CUT_NUMBER.sub("", sighting.text))[0]
             diagnosis.see(sighting)
         if len(raw) <= _REMEMBERED_BYTES:
             self._floods[key] = seen + 1, [sighting.signature for sighting in sightings]
@@ -136,6 +146,10 @@ class LogParser:
         for device in reading.devices.values():
             _record_device(reading, device)
         incidents = reading.diagnosis.finish()
+        if not reading.judged and all(incident.lead.rule is verdicts.ENDS_INSIDE for incident in incidents):
+            # As a warning, it alone would make a run that has judged nothing succeed.
+            for incident in incidents:
+                incident.status = Status.UNKNOWN
         for incident in incidents:
             _record_finding(reading, incident, details or {})
         if left_out := reading.diagnosis.left_out:
@@ -145,9 +159,15 @@ class LogParser:
             self._record_silence(details or {})
         return list(reading.devices.values())
 
+    def _is_all_harmless(self) -> bool:
+        """Whether the log is short enough to look through, and each line that sounds like a failure is known."""
+        texts = self._scanner.recent()
+        alarming = (text for text in map(fold, map(without_prefix, texts)) if _ALARMING.search(text))
+        return len(texts) >= self._scanner.lines and all(map(self._vocabulary.is_harmless, alarming))
+
     def _record_silence(self, details: dict[str, Any]) -> None:
         reading, lines = self.reading, plural(self._scanner.lines, "line")
-        if harmless := reading.diagnosis.harmless:
+        if (harmless := reading.diagnosis.harmless) and self._is_all_harmless():
             message = f"No failure in {lines}. What looks like one is harmless: {harmless.rule.summary}."
             details = details | {"evidence": harmless.evidence}
             reading.record("finding", Status.PASS, harmless.line, message, details=details)

@@ -4,6 +4,7 @@ import re
 
 _CLOCK = r"\d\d:\d\d:\d\d(?:[.,]\d{1,9})?"
 _DATE_TIME = rf"\d{{4}}[-/]\d\d[-/]\d\d[T ]{_CLOCK}(?:Z| ?[-+]\d\d:?\d\d)?"
+_LEVEL = "(?:DEBUG|INFO|WARNING|ERROR)"
 _PREFIX = re.compile(
     "(?:"
     + "|".join(
@@ -20,6 +21,9 @@ _PREFIX = re.compile(
             r"#\d{1,4} \d{1,6}\.\d{1,3} ",  # docker build
             r"[\w.-]{1,60}[-_]\d{1,3} +\| ",  # docker compose
             r"\d{1,5}: ",  # ctest
+            r"std(?:out|err) [FP] ",  # Kubernetes, after its time
+            r"\d\d[OE][ +]",  # GitLab, after its time
+            rf"(?:[\w.]{{1,60}} - )?{_LEVEL} - |{_LEVEL}:[\w.]{{1,60}}:(?!:)",  # Python's logging
             r"`{1,3}(?=[^`])",
         )
     )

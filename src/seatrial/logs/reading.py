@@ -41,6 +41,8 @@ class Reading:
         """What the running test's name says that it loads."""
         self.last_result: str | None = None
         self.results = 0
+        self.judged = False
+        """Whether any result has a verdict."""
         self.steps = 0
         """Goes up when a test starts or ends, and at each result outside a test."""
         self._emit = emit
@@ -57,12 +59,15 @@ class Reading:
         fields["details"] = {"source": self.source, "line": line, **fields.get("details", {})}
         fields.setdefault("device", self.device and self.device.name)
         for name in ("backend", "device", "case", "model"):
-            fields[name] = printable(fields[name]) if fields.get(name) else None
+            text = fields.get(name)
+            fields[name] = (text if text.isprintable() else printable(text)) if text else None
         if kind not in ("finding", "device"):
             self.results += 1
+            self.judged = self.judged or status.judged
             self.steps += self.test is None
             self.last_result = fields["case"]
-        self._emit(Record(kind=kind, status=status, message=printable(message), **fields))
+        message = message if message.isprintable() else printable(message)
+        self._emit(Record(kind=kind, status=status, message=message, **fields))
 
     def begin_test(self, name: str, model: str | None = None) -> None:
         self.test, self.model = printable(name), model

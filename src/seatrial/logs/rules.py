@@ -67,6 +67,7 @@ class Rule(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, eq=False, d
     """One `[[cause]]` of a table. docs/causes.md describes the fields."""
 
     match: list[str] = []
+    unconfirmed: list[str] = []
     unless: list[str] = []
     read: list[str] = []
     numbers: dict[str, Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]] = {}
@@ -81,7 +82,7 @@ class Rule(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, eq=False, d
 
     @cached_property
     def phrases(self) -> list[Phrase]:
-        return [Phrase(text) for text in self.match]
+        return [Phrase(text) for text in self.match + self.unconfirmed]
 
     @cached_property
     def _exceptions(self) -> list[Phrase]:
@@ -149,11 +150,11 @@ def _read_table(path: Path) -> list[Rule]:
 
 
 def _problem(rule: Rule) -> str | None:
-    if not rule.match:
+    if not rule.phrases:
         return "it has no `match`"
     if not rule.summary and rule.level not in ("harmless", "recovery"):
         return "it has no `summary`"
-    for text, phrase in zip(rule.match, rule.phrases, strict=True):
+    for text, phrase in zip(rule.match + rule.unconfirmed, rule.phrases, strict=True):
         if "\n" in text or "\r" in text:
             return f"{text!r} spans lines, and each line is matched alone"
         if len(phrase.keyword.strip()) < SHORTEST_KEYWORD:

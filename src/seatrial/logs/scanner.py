@@ -15,7 +15,9 @@ _MESSAGE_BYTES = 4096
 _SLICE_BYTES = 80 << 10
 _SNIFF_BYTES = 4
 _FOLD = bytes.maketrans(b"ABCDEFGHIJKLMNOPQRSTUVWXYZ\r", b"abcdefghijklmnopqrstuvwxyz\n")
-_COLOUR = re.compile(rb"\x1b\[[0-?]*[ -/]*[@-~]")
+_COLOUR = re.compile(rb"\x1b(?:\[[0-?]*[ -/]*[@-~]|[()][0-B]|[]_][^\x07\x1b\n]{0,512}(?:\x07|\x1b\\))")
+"""Also the character set that `tput sgr0` selects, titles and links, and Buildkite's timestamps."""
+_HARD_SPACES = ("\xa0".encode(), "\u202f".encode())
 
 
 class Keywords:
@@ -116,6 +118,9 @@ class Scanner:
     def _scan(self, block: bytes) -> Iterator[tuple[int, bytes, tuple[int, ...]]]:
         if b"\x1b" in block:
             block = _COLOUR.sub(b"", block)
+        if not block.isascii():
+            for space in _HARD_SPACES:
+                block = block.replace(space, b" ")
         self._block = block
         folded = block.translate(_FOLD)
         hits = self._keywords.find(folded) if self.every_line or not self._take_whole(block) else []

@@ -12,8 +12,8 @@ STOPPED_SHORT = Rule(
 ENDS_INSIDE = Rule(
     level="warning",
     cause="interrupted",
-    summary="the log ends inside a test",
-    advice="This looks like an excerpt. Read the whole log to learn how the test ended.",
+    summary="the log ends inside a test or a report",
+    advice="This looks like an excerpt. Read the whole log to learn how it ended.",
 )
 NOTHING_RAN = Rule(
     cause="nothing_ran",

@@ -33,7 +33,11 @@ _IDLE_BACKEND = Rule(
 )
 
 _CASE = re.compile(r"(?<![\w.])([A-Z][A-Z0-9_]{1,60})\(((?:\w{1,40}=(?:(?!\):).){0,1000})?)\):")
+_PASSED = re.compile(r"([A-Z][A-Z0-9_]{1,60})\((\w{1,40}=[^:]{0,1000})\): OK")
+"""Nearly every line of a long run, which so takes a short way."""
 _VERDICT = re.compile(r"(?:^|[ \]m])(OK|FAIL|NOT SUPPORTED|SUPPORTED)(?:\W{0,3}\[0m)?$")
+_FAILED = re.compile(r"(?:^| )FAIL\b")
+"""Wherever it stands: other text can follow it on its line."""
 _ERROR = re.compile(rf"\b(NMSE|ERR|MAA) = ({NUMBER}|-?nan|inf)(?: > ({NUMBER}))?")
 _NAN = re.compile(r"NaN at index \d{1,20} \(\S{1,60}?=(\S{1,60}) \S{1,60}?=(\S{1,60})\)")
 _OTHER_FAULT = re.compile(r"sentinel mismatch|inf sign mismatch|inf mismatch|nonfinite gradient|compare failed")
@@ -45,6 +49,7 @@ _STATUS = re.compile(r"Backend ([\w.:-]{1,60}): .{0,12}(OK|FAIL)")
 _SUMMARY = re.compile(r"(?<!\S)(\d{1,9})/(\d{1,9}) (tests|backends) passed$")
 _UNSUPPORTED_ON = re.compile(r"not supported \[([\w.:-]{1,60})")
 _SCALES = {"k": 1e3, "M": 1e6, "G": 1e9, "T": 1e12}
+_MATCHES = "It matches the CPU backend."
 _FOLLOWED_LINES = 50
 _LONGEST_LINE = 1 << 16
 
@@ -91,7 +96,10 @@ class BackendOps(Reader):
 
     def read(self, line: int, text: str) -> None:
         text = text[:_LONGEST_LINE]
-        if self._read_csv(line, text) or self._read_cases(line, text) or self._read_frame(line, text):
+        if self._open is None and (passed := _PASSED.fullmatch(text)):
+            self._record(_Case(passed[1], passed[2], line, ""), "check", Status.PASS, _MATCHES)
+            self.follow, self._last_line = _FOLLOWED_LINES, line
+        elif self._read_csv(line, text) or self._read_cases(line, text) or self._read_frame(line, text):
             # The backend's own log can stand between a case's name and its verdict.
             self.follow, self._last_line = _FOLLOWED_LINES, line
 
@@ -119,8 +127,10 @@ class BackendOps(Reader):
         assert case is not None
         notes = case.notes.rstrip()
         verdict = found[1] if (found := _VERDICT.search(notes[-40:])) else None
+        if verdict is None and _FAILED.search(notes):
+            verdict = "FAIL"
         if verdict == "OK":
-            self._record(case, "check", Status.PASS, "It matches the CPU backend.")
+            self._record(case, "check", Status.PASS, _MATCHES)
         elif verdict == "FAIL":
             self._record_wrong(case, line, text)
         elif verdict == "SUPPORTED":
@@ -174,7 +184,7 @@ class BackendOps(Reader):
 
     def _record(self, case: _Case, kind: Kind, status: Status, message: str, **fields: Any) -> None:
         self._open, self.running = None, self._from_start
-        if self.reading.test == printable(case.name):
+        if self.reading.test and self.reading.test == printable(case.name):
             self.reading.end_test(passed=False)
         self._ran += status is not Status.UNSUPPORTED
         self._ran_here += status is not Status.UNSUPPORTED
@@ -261,7 +271,9 @@ class BackendOps(Reader):
             case.notes = f"{problem} {text}"
             self._record_wrong(case, line, text)
         else:
-            self._record(case, "check", Status.PASS, "It matches the CPU backend.")
+            self._record(case, "check", Status.PASS, _MATCHES)
+        # CSV has no summary, so its rows must not vouch for a later run's.
+        self._ran = self._ran_here = self._unsupported_here = 0
         return True
 
     def finish(self) -> None:

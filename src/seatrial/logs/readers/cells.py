@@ -25,11 +25,11 @@ def cells(text: str, delimiter: str) -> list[str]:
 
 
 class Header:
-    """The names of a table's columns, which give its rows their keys."""
+    """The names of a table's columns, which give its rows their keys. `Avg Ts` is `avg_ts`."""
 
     def __init__(self, text: str) -> None:
         self.delimiter = max("|,;\t", key=text.count) if any(mark in text for mark in "|,;\t") else " "
-        self.names = [name.lower() for name in cells(text, self.delimiter)]
+        self.names = ["_".join(name.lower().replace("-", " ").split()) for name in cells(text, self.delimiter)]
         while self.names and not self.names[-1]:
             self.names.pop()
 

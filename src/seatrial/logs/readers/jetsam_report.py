@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 
+from seatrial.logs import verdicts
 from seatrial.logs.incident import Sighting
 from seatrial.logs.readers.crash_report import MEMORY_ADVICE, read_device
 from seatrial.logs.reading import Reader, Reading
@@ -91,7 +92,7 @@ class JetsamReport(Reader):
                 self._page_bytes = int(value)
 
     def _name_largest(self, line: int, name: str) -> None:
-        self.finish()
+        self._close(cut=False)
         self._largest, self.follow = (line, name), _JETSAM_LINES
 
     def _note(self, process: _Process) -> None:
@@ -99,6 +100,9 @@ class JetsamReport(Reader):
             self._killed.append(process)
 
     def finish(self) -> None:
+        self._close(cut=len(self._nesting) > 1)
+
+    def _close(self, cut: bool) -> None:
         for process in self._nesting:
             self._note(process)
         largest_line, largest = self._largest or (0, "")
@@ -117,7 +121,10 @@ class JetsamReport(Reader):
             sighting = Sighting(_JETSAM, process.line, evidence, metrics=metrics, subject=subject)
             self.reading.diagnosis.add_report(sighting, process.line)
             told = True
-        if largest and not told:
+        if largest and not told and cut:
+            # The killed app may stand in the part that is missing.
+            self.reading.conclude(verdicts.ENDS_INSIDE, largest_line, f"Largest process: {largest}")
+        elif largest and not told:
             self.reading.diagnosis.add_report(
                 Sighting(_JETSAM_OF_OTHERS, largest_line, f"Largest process: {largest}"), largest_line
             )

@@ -6,6 +6,7 @@ from typing import Any
 from seatrial.core.record import Status
 from seatrial.logs import verdicts
 from seatrial.logs.numbers import NUMBER, number
+from seatrial.logs.prefixes import without_prefix
 from seatrial.logs.readers.cells import Header, cells
 from seatrial.logs.reading import Reader, Reading
 from seatrial.logs.rules import Rule
@@ -45,7 +46,7 @@ _SETTINGS = (
     ("fitt", "fit_target", ("0",)),
     ("fitc", "fit_min_ctx", ("0",)),
 )
-_CPU_BACKENDS = ("CPU", "BLAS", "ZenDNN", "RPC", "")
+_CPU_BACKENDS = ("cpu", "blas", "zendnn", "rpc", "")
 
 _TEST = re.compile(r"(?:pp ?(\d{1,9}))?\+?(?:tg ?(\d{1,9}))?(?: @ d(\d{1,9}))?")
 _RATE = re.compile(rf"({NUMBER})(?:\s[^\d|]{{1,12}}({NUMBER}))?")
@@ -53,6 +54,8 @@ _BUILD = re.compile(r"build: \w{1,40} \(\d{1,9}\)")
 _TOKEN = re.compile(
     r'"(?P<key>\w{1,60})"\s{0,9}:|"(?P<text>(?:[^"\\]|\\.){0,2000})"|(?P<word>[\w.+-]{1,60}(?:,\d{1,60})?)|(?P<mark>[][{}])'
 )
+_COUNTS = ("n_prompt", "n_gen", "n_depth", "n_batch", "n_ubatch", "fit_target", "fit_min_ctx", "avg_ns")
+_GROUPED = re.compile(r"[1-9]\d{0,2}([.,' ])\d{3}(?:\1\d{3}){0,5}")
 _FOLLOWED_LINES = 50
 _FOLLOWED_JSON_LINES = 5000
 """A verbose run logs this much between its last result and its closing bracket."""
@@ -61,7 +64,7 @@ _MOST_SAMPLES = 10_000
 
 
 class LlamaBench(Reader):
-    keywords = (" t/s", "|t/s", "ib |", "±", "build: ", "build_commit", "avg_ns", 'z","')
+    keywords = (" t/s", "|t/s", "ib |", "±", "build: ", "build_commit", "avg_ns", "avg ts", "avg-ts", 'z","')
 
     def __init__(self, reading: Reading) -> None:
         super().__init__(reading)
@@ -119,13 +122,19 @@ class LlamaBench(Reader):
         return self._record(line, text, fields | ({"stddev_ts": rate[2]} if rate and rate[2] else {}), [])
 
     def _read_csv(self, line: int, text: str) -> bool:
-        if "avg_ts" in text.lower() and (header := Header(text)).has("n_prompt", "n_gen", "avg_ts"):
+        if "avg" in text.lower() and (header := Header(text)).has("n_prompt", "n_gen", "avg_ts"):
             self._begin("row")
             self._csv = header
             return True
         if self._csv is None:
             return False
-        if self._record(line, text, self._csv.row(text), []):
+        row = _ungrouped(self._csv.row(text))
+        if self._record(line, text, row, []):
+            self._awaits = None
+            return True
+        if row.get("model_type") and any(map(str.isdigit, row["avg_ts"])):
+            message = f"This row's tokens cannot be read: {row['n_prompt'][:40]!r} and {row['n_gen'][:40]!r}."
+            self.reading.record("llm", Status.UNKNOWN, line, message, backend="ggml", model=row["model_type"])
             self._awaits = None
             return True
         if text.startswith('"') and self.reading.scanner.at_cut_end and self.follow:
@@ -162,7 +171,8 @@ class LlamaBench(Reader):
         if "{" in before:
             return before.replace(" ", "").endswith("[{")
         # Under a terminal, the program's own log stands between the bracket and the first object.
-        last_words = (text.split()[-1] for text in reversed(self.reading.scanner.recent()) if text.strip())
+        texts = map(without_prefix, reversed(self.reading.scanner.recent()))
+        last_words = (text.split()[-1] for text in texts if text.strip())
         return next((word for word in last_words if word in ("[", "]", "},", "}", ",")), None) == "["
 
     def _take(self, line: int, text: str, token: re.Match[str]) -> None:
@@ -230,11 +240,13 @@ class LlamaBench(Reader):
         """The backend and device that did the work. The `backends` field only lists what the build has."""
         reading = self.reading
         named = fields.get("backends")
+        if named is None and not fields.keys() & {"cuda", "metal"}:
+            return "ggml", None
         if named is None:
             named = ",".join(
                 name for name in ("CUDA", "Vulkan", "Metal", "SYCL") if fields.get(name.lower()) in ("1", "true")
             )
-        gpus = [name for name in named.split(",") if name not in _CPU_BACKENDS]
+        gpus = [name for name in named.split(",") if name.lower() not in _CPU_BACKENDS]
         if gpus and (fields.get("gpu_info") == "" and "backends" in fields):
             reading.conclude(_NO_GPU, line, f'"backends": "{named}", "gpu_info": ""')
             gpus = []
@@ -248,6 +260,30 @@ class LlamaBench(Reader):
         if self._awaits or (self._fields and "model_type" in self._fields):
             self.reading.cut_short("llama-bench", self._last_line, from_start=True)
         self._awaits = self._fields = None
+
+
+def _ungrouped(row: dict[str, str]) -> dict[str, str]:
+    """Takes out the marks between thousands that a spreadsheet puts in."""
+    if not row:
+        return row
+    rate = row["avg_ts"] = row["avg_ts"].replace(" ", "").replace("'", "")
+    # With two decimals, or six, the rate shows which mark is the decimal one, as in a count saved as 512.000.
+    decimal = re.search(r"([.,])(?:\d{1,2}|\d{4,})$", rate)
+    for name in _COUNTS:
+        if found := _GROUPED.fullmatch(row.get(name, "")):
+            whole, _, rest = found[0].partition(found[1])
+            is_decimal = rest == "000" and (decimal[1] == found[1] if decimal else rate[-4:-3] == found[1] == ".")
+            row[name] = whole if is_decimal else found[0].replace(found[1], "")
+    if (found := _GROUPED.fullmatch(rate)) and rate.count(found[1]) == 1:
+        # 1,234 is a thousand or one. The row's own time tells which, and without it the rate is refused.
+        counts = [row.get(name, "") for name in ("n_prompt", "n_gen", "avg_ns")]
+        whole = rate.replace(found[1], "")
+        if all(count.isdecimal() and len(count) < 20 for count in counts) and int(counts[2]):
+            expected = (int(counts[0]) + int(counts[1])) * 1e9 / int(counts[2])
+            row["avg_ts"] = whole if expected > int(whole) / 30 else rate
+        else:
+            row["avg_ts"] = f"{whole} or {number(rate):g}"
+    return row
 
 
 def _details(fields: dict[str, str]) -> dict[str, Any]:
