@@ -106,6 +106,8 @@ def test_every_phrase_of_the_table_reaches_a_rule_of_its_own_cause():
         "    case VK_ERROR_DEVICE_LOST:",
         "    GGML_ASSERT(ne00 <= INT_MAX)",
         "-- Looking for VK_ERROR_DEVICE_LOST - found",
+        "idle workers killed: 95, connections terminated: 150",
+        "expecting a tsc compilation failure here",
         "the runner will abort  on error",
         "retried after an internal error (0 left)",
         "ggml_init_barrier: failed to allocate from shared memory, falling back to heap",
