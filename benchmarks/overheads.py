@@ -70,7 +70,8 @@ def supervision() -> list[Figure]:
 
 
 def memory() -> list[Figure]:
-    _, own, _ = watched("check", "--backend", "numpy", "--case", "add:b=1..10+1,rows=1..10+1,cols=1..100+1,broadcast=none/batch/rows/cols/vector,dtype=f32/bf16")
+    sweep = "add:b=1..10+1,rows=1..10+1,cols=1..100+1,broadcast=none/batch/rows/cols/vector,dtype=f32/bf16"
+    _, own, _ = watched("check", "--backend", "numpy", "--case", sweep)
     return [("supervisor at 100,000 cases", own, 200, "MB")]
 
 
