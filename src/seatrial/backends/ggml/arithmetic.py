@@ -67,10 +67,12 @@ def _cpu(work: _Work, case: Case, stream: Stream) -> Arithmetic:
     # report the latter, which came with AMX.
     f16_vectors = work.weights == "f16" and ("FP16_VA" in stream.features or "AMX_INT8" in stream.features)
     if work.flash:
-        # ggml-cpu/ops.cpp: with f16 values, flash_attn_ext_f16_one_chunk keeps its sum in VKQ16, whatever precision is
-        # asked for. The tiled kernel, for 64 queries or more and whole vectors, works in f32.
+        # ggml-cpu/ops.cpp: with f16 values, flash_attn_ext_f16_one_chunk rounds the output to f16 after each key,
+        # whatever is asked. The tiled kernel, for 64 queries or more and whole vectors, works in f32.
         tiled = work.rows >= 64 and case["d"] % 16 == 0 and stream.library.numbers >= (0, 12)
-        return Arithmetic(accumulate="f16" if work.weights == "f16" and not tiled else "f32")
+        if work.weights != "f16" or tiled:
+            return Arithmetic()
+        return Arithmetic(stored_every=1, accumulate="f16" if f16_vectors else "f32")
     if work.multiplies:
         # ggml-cpu/ggml-cpu.c: activations are converted to the weights' vec_dot_type. That is Q8_K for K-quants, Q8_0
         # for the other quantised types, and the weights' own type for floats.
