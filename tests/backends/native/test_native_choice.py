@@ -61,7 +61,10 @@ def test_a_mistyped_option_is_refused_with_the_nearest(start, options, hint):
 
 @pytest.mark.parametrize(
     ("statement", "fault"),
-    [("if p.items == 8u { y_store(item + 1u, a); }", "wrote out of bounds"), ("if p.items == 8u { return; }", "not finite")],
+    [
+        ("if p.items == 8u { y_store(item + 1u, a); }", "wrote out of bounds"),
+        ("if p.items == 8u { return; }", "not finite"),
+    ],
 )
 def test_guards_catch_a_fault_that_the_self_test_misses(start, plant, statement, fault):
     plant("    let b = Oct();", f"    let b = Oct(); {statement}")
