@@ -84,6 +84,7 @@ def test_turns_that_were_held_up_are_set_aside():
 def test_a_steady_slowdown_is_never_set_aside_and_a_fitful_one_is_noticed():
     assert Bursts([[(100, 900)]] * 3).figures() == [(100, math.log(9))] * 3
     assert Bursts([[(100, 100), (100, 900)]] * 3).uneven
+    assert not Bursts([[(100, 10), (100, 30)]] * 3).uneven
 
 
 def test_looks_double_up_to_the_limit():

@@ -34,17 +34,19 @@ class Bursts:
         kept = list(filter(None, map(self.clean, self.pairs))) or self.pairs
         return [(median(old for old, _ in pair), median(math.log(new / old) for old, new in pair)) for pair in kept]
 
-    def _disturbed_shares(self) -> list[float]:
-        limits, turns = self._limits([]), [turn for pair in self.pairs for turn in pair]
+    def _shares_over(self, limits: Turn) -> list[float]:
+        turns = [turn for pair in self.pairs for turn in pair]
         return [sum(turn[side] > limits[side] for turn in turns) / len(turns) for side in (0, 1)]
 
     @property
     def calm(self) -> bool:
         """If not, whole processes may be stuck in a slow mode, and a few pairs can agree by chance."""
-        return max(self._disturbed_shares()) <= _CALM_SHARE
+        return max(self._shares_over(self._limits([]))) <= _CALM_SHARE
 
     @property
     def uneven(self) -> bool:
         """The candidate stalled far more often than the baseline, which may be its own doing."""
-        old, new = self._disturbed_shares()
+        # One limit for both, as the same short delay would else count against the faster side alone.
+        limit = max(self._limits([]))
+        old, new = self._shares_over((limit, limit))
         return new - old > _UNEVEN_SHARE
