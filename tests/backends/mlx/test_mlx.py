@@ -23,7 +23,7 @@ def sdpa(q, k, v, mask, causal, scale):
 
 def test_quantised_and_expert_products_and_gradients_pass(tmp_path):
     cases = (
-        "quantized_linear:m=3,n=9,format=mlx4,group=32/64,dtype=f32/f16/bf16",
+        "quantized_linear:m=3,n=9,k=64,format=mlx4,group=32/64,dtype=f32/f16/bf16",
         "expert_linear:tokens=5,n=9,format=none/mlx4",
         "gather:format=mlx4,dtype=f16",
         "sdpa_backward:h=4,hkv=2,q=5,kv=9,d=16,causal=1,mask=none/dense,dtype=f32/bf16",
