@@ -4,7 +4,8 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import msgspec
 import numpy as np
@@ -12,7 +13,12 @@ import numpy as np
 from seatrial.backends import host
 from seatrial.core.arithmetic import Arithmetic
 from seatrial.core.case import Case
+from seatrial.core.errors import Unsupported
 from seatrial.core.profile import Profile
+
+if TYPE_CHECKING:
+    from seatrial.backends.engine import Engine
+    from seatrial.models.model import Model
 
 
 class Feature(msgspec.Struct):
@@ -156,6 +162,14 @@ class Backend(ABC):
 
     def require(self, case: Case) -> None:  # noqa: B027
         """Raises Unsupported or TooLarge where the case alone shows it, which saves making the inputs."""
+
+    def engine(self, model: "Model", context_tokens: int) -> "Engine":
+        """What runs a whole model, with a cache for that many tokens. Nothing is converted or loaded yet."""
+        raise Unsupported("this backend does not run whole models")
+
+    def program_engine(self, program: Path, context_tokens: int) -> "Engine":
+        """The same for a `.pte` file."""
+        raise Unsupported("a .pte file runs on --backend executorch alone")
 
     def devices(self) -> list[str]:
         """The devices that `run` and `devices` try when no backend is named. Empty means the bare name."""

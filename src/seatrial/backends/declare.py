@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from seatrial.core.arithmetic import Arithmetic
 from seatrial.core.dtypes import FLOATS
 from seatrial.core.errors import UsageError, unknown_name
-from seatrial.ops import get_op
+from seatrial.ops import get_op, sweep
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -23,6 +23,8 @@ class Declared:
     dtypes: tuple[str, ...]
     formats: tuple[str, ...]
     arithmetic: Arithmetic
+    preflight: tuple[str, ...]
+    """The ids of the cases that `seatrial preflight` calls it with."""
 
 
 listeners: list[Callable[[Declared], None]] = []
@@ -37,12 +39,14 @@ def kernel(
     device: str | None = None,
     formats: Iterable[str] | None = None,
     arithmetic: Arithmetic | None = None,
+    preflight: str | Iterable[str] = (),
 ) -> Callable[[F], F]:
     """Declares a function as the kernel of an op, and returns it unchanged.
 
     `device` is the framework's name for it, and the CPU by default. `formats` lists the weight formats that the
     kernel reads; by default a `quantized_linear` reads them all, and the other ops plain arrays alone.
-    `arithmetic` says where the kernel is less precise than float32.
+    `arithmetic` says where the kernel is less precise than float32. `preflight` lists the cases whose launches
+    `seatrial preflight` compiles, as `--case` spells them; the op's name may be left out.
     """
     if not isinstance(op, str):
         raise UsageError('@seatrial.kernel needs the name of an op, as in @seatrial.kernel("linear").')
@@ -51,11 +55,14 @@ def kernel(
     key = get_op(op).keys.get("format")
     known = key.choices if key else ("none",)
     chosen = _among("format", formats or (("none",) if "none" in known else known), known)
-    settings = _among("framework", framework, FRAMEWORKS)[0], device, _among("dtype", dtypes, FLOATS), chosen
+    floats = _among("dtype", dtypes, FLOATS)
+    settings = _among("framework", framework, FRAMEWORKS)[0], device, floats, chosen
+    texts = map(str, (preflight,) if isinstance(preflight, str) else preflight)
+    cases = tuple(case.id for text in texts for case in sweep(text if ":" in text else f"{op}:{text}", floats))
 
     def declare(function: F) -> F:
         for listener in listeners:
-            listener(Declared(function, op, *settings, arithmetic or Arithmetic()))
+            listener(Declared(function, op, *settings, arithmetic or Arithmetic(), cases))
         return function
 
     return declare

@@ -32,7 +32,7 @@ own_kernel = load_kernel(sys.argv[1] if len(sys.argv) > 1 else {path!r}, {positi
 '''
 
 
-def load(path: Path) -> list[Declared]:
+def run_file(path: Path) -> tuple[types.ModuleType, list[Declared]]:
     """Runs the file as Python runs a script's imports, but never from cached bytecode, which can be an edit behind."""
     declared: list[Declared] = []
     name = path.stem if path.stem.isidentifier() and path.stem not in sys.modules else "kernel_file"
@@ -46,6 +46,11 @@ def load(path: Path) -> list[Declared]:
         raise UsageError(f"{path.name}: {error}") from error
     finally:
         declare.listeners.pop()
+    return module, declared
+
+
+def load(path: Path) -> list[Declared]:
+    declared = run_file(path)[1]
     if not declared:
         raise UsageError(f'{path.name} declares no kernel. Put @seatrial.kernel("linear") or the like on a function.')
     return declared

@@ -40,7 +40,8 @@ kernel void test(device const float* in [[buffer(0)]], device float* out [[buffe
 """
 
 
-def _gpus() -> list[Any]:
+def metal_gpus() -> list[Any]:
+    """The Mac's MTLDevices, the fastest first."""
     if sys.platform != "darwin":
         raise NotInstalled("Metal exists only on macOS.")
     try:
@@ -48,7 +49,7 @@ def _gpus() -> list[Any]:
     except ModuleNotFoundError as error:
         if error.name != "Metal":
             raise
-        raise NotInstalled("PyObjC's Metal is not installed: run `pip install 'seatrial[metal]'`.") from error
+        raise NotInstalled("PyObjC's Metal is not installed: run `pip install pyobjc-framework-Metal`.") from error
     # MTLCreateSystemDefaultDevice returns nil in a process that has not loaded CoreGraphics; this does not.
     gpus = list(metal.MTLCopyAllDevices() or ())
     if not gpus:
@@ -56,13 +57,13 @@ def _gpus() -> list[Any]:
     return sorted(gpus, key=lambda gpu: bool(gpu.isLowPower()))
 
 
-def _families(gpu: Any) -> list[str]:
+def gpu_families(gpu: Any) -> list[str]:
     return [name for name, number in _FAMILIES.items() if gpu.supportsFamily_(number)]
 
 
 def describe_metal(gpu: Any = None) -> Device:
     """An MTLDevice, by default the Mac's fastest. Raises NotInstalled where Metal cannot be asked."""
-    gpu = _gpus()[0] if gpu is None else gpu
+    gpu = metal_gpus()[0] if gpu is None else gpu
     working_set = int(gpu.recommendedMaxWorkingSetSize())
     return Device(
         name=str(gpu.name()),
@@ -75,7 +76,7 @@ def describe_metal(gpu: Any = None) -> Device:
             "workgroup_memory_bytes": int(gpu.maxThreadgroupMemoryLength()),
             "workgroup_threads": int(gpu.maxThreadsPerThreadgroup().width),
         },
-        versions={"macos": platform.mac_ver()[0], "families": " ".join(_families(gpu))},
+        versions={"macos": platform.mac_ver()[0], "families": " ".join(gpu_families(gpu))},
     )
 
 
@@ -107,7 +108,7 @@ def _failure(gpu: Any, body: str) -> str | None:
 class MetalBackend(Backend):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._gpus = {str(index): gpu for index, gpu in enumerate(_gpus())}
+        self._gpus = {str(index): gpu for index, gpu in enumerate(metal_gpus())}
         if (index := context.device or "0") not in self._gpus:
             raise unknown_name("Metal device", index, self._gpus)
         self._gpu = self._gpus[index]
@@ -125,7 +126,7 @@ class MetalBackend(Backend):
         raise Unsupported("the metal backend only describes the GPU; native, ggml, mlx and torch run on it")
 
     def probe(self) -> list[Feature]:
-        families = _families(self._gpu)
+        families = gpu_families(self._gpu)
         features = [Feature("unified_memory", bool(self._gpu.hasUnifiedMemory()))]
         for name, (having, body) in _TESTS.items():
             claimed = any(family in families for family in having)

@@ -1,1 +1,1 @@
-"""Model shapes, and the op cases that a model implies."""
+"""Models: their shapes and the op cases that those imply, their weights, tokenizers and float reference."""

@@ -1,19 +1,26 @@
 """Reads a decoder's shape from a built-in name, a Hugging Face name or folder, or a GGUF file. No weight is loaded."""
 
 import json
-import re
+import os
 import tomllib
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from seatrial.core.errors import UsageError, unknown_name
 from seatrial.core.text import read_small_text
+from seatrial.models.gguf_file import GgufFile, Strings, read_gguf
+from seatrial.models.hub import HUB_NAME, download
+
+Kind = Literal["random", "hub", "folder", "gguf", "pte"]
 
 _DTYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
-_HUB_NAME = re.compile(r"[A-Za-z0-9][\w.-]*/[\w.-]+")
+_SUFFIXES: dict[str, Kind] = {".gguf": "gguf", ".pte": "pte"}
 # GGUF's metadata keys, after the architecture's prefix, by their names in config.json.
 _GGUF_KEYS = {
+    "num_hidden_layers": "block_count",
+    "max_position_embeddings": "context_length",
     "hidden_size": "embedding_length",
     "intermediate_size": "feed_forward_length",
     "moe_intermediate_size": "expert_feed_forward_length",
@@ -51,78 +58,79 @@ def built_in_shapes() -> dict[str, dict[str, Any]]:
 
 
 def load_shape(model: str) -> ModelShape:
+    return shape_of(read_config(model), model)
+
+
+def kind_of(model: str) -> Kind:
+    """What a name stands for. A built-in shape wins over a folder of the same name, which `./` then reaches."""
     path, built_in = Path(model).expanduser(), built_in_shapes()
     if model in built_in:
-        return _from_config(built_in[model], model)
-    if path.suffix == ".pte":
+        return "random"
+    if os.path.exists(path):  # noqa: PTH110 (Path.exists raises for a name that is too long)
+        return _SUFFIXES.get(path.suffix.lower(), "folder") if path.is_file() else "folder"
+    if path.suffix.lower() in (*_SUFFIXES, ".json", ".safetensors") or model.startswith((".", "/", "~")):
+        raise UsageError(f"the model {model} does not exist.")
+    if not HUB_NAME.fullmatch(model):
+        raise UsageError(f"{unknown_name('model', model, built_in)} Or give OWNER/NAME, a folder or a .gguf file.")
+    return "hub"
+
+
+def read_config(model: str) -> dict[str, Any]:
+    """The keys of a config.json, wherever they came from."""
+    path, kind = Path(model).expanduser(), kind_of(model)
+    if kind == "random":
+        return built_in_shapes()[model]
+    if kind == "pte":
         raise UsageError(f"a .pte file does not say its model's shape. Give the model that {model} was exported from.")
-    if path.suffix == ".gguf" and path.is_file():
-        return _from_config(_gguf_config(path), model)
-    if not path.exists():
-        if path.suffix in (".gguf", ".json") or model.startswith((".", "/", "~")):
-            raise UsageError(f"the model {model} does not exist.")
-        if not _HUB_NAME.fullmatch(model):
-            raise UsageError(f"{unknown_name('model', model, built_in)} Or give OWNER/NAME, a folder or a .gguf file.")
-        path = _download_config(model)
-    path = path / "config.json" if path.is_dir() else path
+    if kind == "gguf":
+        return gguf_config(read_gguf(path))
+    if kind == "hub":
+        path = download(model, "config.json")
+    elif path.is_dir() or path.suffix == ".safetensors":
+        path = (path if path.is_dir() else path.parent) / "config.json"
     try:
         config = json.loads(read_small_text(path, "model config"))
-    except (json.JSONDecodeError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         raise UsageError(f"the model config {path} is not JSON: {error}.") from error
     if not isinstance(config, dict):
         raise UsageError(f"the model config {path} is not a JSON object.")
-    return _from_config(config, model)
+    return config
 
 
-def _download_config(name: str) -> Path:
-    from huggingface_hub import errors, hf_hub_download
+def gguf_config(file: GgufFile) -> dict[str, Any]:
+    metadata, family = file.metadata, file.metadata.get("general.architecture")
+    config = {name: metadata[key] for name, suffix in _GGUF_KEYS.items() if (key := f"{family}.{suffix}") in metadata}
+    if isinstance(tokens := metadata.get("tokenizer.ggml.tokens"), Strings):
+        config.setdefault("vocab_size", len(tokens))
+    if (scaling := metadata.get(f"{family}.rope.scaling.type", "none")) != "none":
+        config["rope_scaling"] = {"rope_type": scaling, "factor": metadata.get(f"{family}.rope.scaling.factor")}
+    implied = {
+        "model_type": family,
+        "torch_dtype": "float16",
+        "tie_word_embeddings": "output.weight" not in file.tensors,
+    }
+    return implied | ({"rope_theta": 10_000.0} if "rms_norm_eps" in config else {}) | config
 
+
+def config_number(config: dict[str, Any], model: str, *names: str, default: float | None = None) -> Any:
+    """The first of these keys that is set."""
+    name = next((name for name in names if config.get(name)), None)
+    if name is None and default is None:
+        raise UsageError(f"the config of {model} has no {names[0]}, so it is no transformer that Seatrial knows.")
     try:
-        return Path(hf_hub_download(name, "config.json"))
-    except errors.GatedRepoError as error:
-        raise UsageError(f"{name} is gated. Accept its terms on huggingface.co, and run `hf auth login`.") from error
-    except errors.RepositoryNotFoundError as error:
-        raise UsageError(f"{name} is neither a folder here nor a model on Hugging Face that you can see.") from error
-    except Exception as error:  # The hub's client raises those of whichever HTTP library it uses.
-        reason = str(error).strip().partition("\n")[0]
-        raise UsageError(f"cannot get the config of {name} from Hugging Face: {reason}") from error
+        value = float(config[name]) if name else default
+    except (TypeError, ValueError, OverflowError):
+        value = None
+    if value is None or not 0 <= value < 2**40:
+        raise UsageError(f"{name} in the config of {model} must be a positive number, not {config[name or '']!r:.60}.")
+    return int(value) if value == int(value) else float(f"{value:.6g}")
 
 
-def _gguf_config(path: Path) -> dict[str, Any]:
-    from gguf import GGUFReader
-
-    try:
-        fields = GGUFReader(path).fields
-        architecture = fields["general.architecture"].contents()
-        config = {
-            name: fields[key].contents()
-            for name, suffix in _GGUF_KEYS.items()
-            if (key := f"{architecture}.{suffix}") in fields
-        }
-        if "tokenizer.ggml.tokens" in fields:
-            config.setdefault("vocab_size", len(fields["tokenizer.ggml.tokens"].data))
-    except (ValueError, KeyError, IndexError, OSError, OverflowError) as error:
-        raise UsageError(f"{path} is not a whole GGUF file: {error}.") from error
-    return {"torch_dtype": "float16", **({"rope_theta": 10_000.0} if "rms_norm_eps" in config else {})} | config
-
-
-def _from_config(config: dict[str, Any], model: str) -> ModelShape:
+def shape_of(config: dict[str, Any], model: str) -> ModelShape:
     # Models that also see or hear keep their decoder's shape one level down.
     config = config | (config["text_config"] if isinstance(config.get("text_config"), dict) else {})
-    config |= config["rope_parameters"] if isinstance(config.get("rope_parameters"), dict) else {}
-
-    def number(*names: str, default: float | None = None) -> Any:
-        name = next((name for name in names if config.get(name)), None)
-        if name is None and default is None:
-            raise UsageError(f"the config of {model} has no {names[0]}, so it is no transformer that Seatrial knows.")
-        try:
-            value = float(config[name]) if name else default
-        except (TypeError, ValueError):
-            value = None
-        if value is None or not 0 <= value < 2**40:
-            raise UsageError(f"{name} in the config of {model} must be a positive number, not {config[name or '']!r}.")
-        return int(value) if value == int(value) else float(f"{value:.6g}")
-
+    config = config | (config["rope_parameters"] if isinstance(config.get("rope_parameters"), dict) else {})
+    number = partial(config_number, config, model)
     width, heads = number("hidden_size", "n_embd", "d_model", "dim"), number("num_attention_heads", "n_head", "n_heads")
     experts = number("num_local_experts", "num_experts", "n_routed_experts", default=0)
     feed_forward = number("intermediate_size", "n_inner", "hidden_dim", default=4 * width)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from seatrial.quant import int4
 from seatrial.quant.tensor import Quantized
 
 _IQ4_NL_LEVELS = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], np.float32)
@@ -72,6 +73,27 @@ LAYOUTS = {
 def decode(weights: Quantized) -> np.ndarray:
     layout = LAYOUTS[weights.format]
     return layout.decode(np.ascontiguousarray(weights.data).reshape(-1).view(layout.fields))
+
+
+def quantize(weights: np.ndarray, format: str) -> Quantized:
+    """To Q8_0, or to Q4_0 with the codes of 8da4w, which are not those that ggml's own quantiser would choose."""
+    blocks = np.empty(weights.size // 32, LAYOUTS[format].fields)
+    if format == "q4_0":
+        whole = int4.quantize_8da4w(weights, 32)
+        codes = int4.unpack(whole.data).reshape(-1, 32)
+        blocks["d"], blocks["qs"] = whole.scales.reshape(-1), codes[:, :16] | codes[:, 16:] << 4
+    else:
+        groups = weights.astype(np.float32).reshape(-1, 32)
+        blocks["d"] = scales = np.abs(groups).max(axis=-1) / 127
+        blocks["qs"] = np.rint(groups / np.maximum(scales, 2.0**-126)[:, None])
+    return Quantized(format, weights.shape, 32, blocks.view(np.uint8).reshape(*weights.shape[:-1], -1))
+
+
+def q4_0_as_8da4w(weights: Quantized) -> Quantized:
+    """The same values. A scale may be negative, as in the files that ggml writes."""
+    blocks = np.ascontiguousarray(weights.data).view(LAYOUTS["q4_0"].fields)
+    codes = int4.pack(_halves(blocks["qs"]).reshape(weights.shape))
+    return Quantized("8da4w", weights.shape, 32, codes, blocks["d"].astype(np.float32))
 
 
 def random(rng: np.random.Generator, shape: tuple[int, ...], format: str, scale: float) -> Quantized:

@@ -5,7 +5,7 @@ import warnings
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from seatrial.backends import host
 from seatrial.backends.base import Backend, Call, Context, Device, Feature, Task
@@ -14,6 +14,10 @@ from seatrial.backends.executorch.cache import Export, ExportCache, default_fold
 from seatrial.backends.executorch.delegates import DELEGATES
 from seatrial.core.case import Case
 from seatrial.core.errors import NotInstalled, Unsupported, unknown_name
+
+if TYPE_CHECKING:
+    from seatrial.backends.engine import Engine
+    from seatrial.models.model import Model
 
 # Options that change an export. The first choice is the default, and is ExecuTorch's own.
 _CHOICES = {"bf16": ("off", "on"), "compute_units": ("all", "cpu_only", "cpu_and_gpu", "cpu_and_ne")}
@@ -34,7 +38,7 @@ class ExecuTorchBackend(Backend):
         if context.device and context.device.lower() not in DELEGATES:
             raise unknown_name("ExecuTorch delegate", context.device, DELEGATES)
         if find_spec("executorch") is None:
-            raise NotInstalled("ExecuTorch is not installed: run `pip install 'seatrial[executorch]'`.")
+            raise NotInstalled("ExecuTorch is not installed: pip install 'executorch>=1.4'")
         # Exporting repeats the same few deprecation warnings for every case.
         warnings.simplefilter("ignore", FutureWarning)
         self._runtime: Any = import_module("executorch.extension.pybindings.portable_lib")
@@ -114,6 +118,16 @@ class ExecuTorchBackend(Backend):
         if self._cache:
             self._cache.put(key, export)
         return export, export_us
+
+    def engine(self, model: "Model", context_tokens: int) -> "Engine":
+        from seatrial.backends.executorch.llm import open_engine
+
+        return open_engine(self, model, context_tokens)
+
+    def program_engine(self, program: Path, context_tokens: int) -> "Engine":
+        from seatrial.backends.executorch.llm import open_program
+
+        return open_program(self, program, context_tokens)
 
     def throttled(self) -> str | None:
         return self._throttle() if self._delegate.kind == "cpu" else None

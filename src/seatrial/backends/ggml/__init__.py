@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -17,6 +18,10 @@ from seatrial.backends.ggml.locate import find_library
 from seatrial.backends.ggml.options import OPTION_NAMES, Options
 from seatrial.core.case import Case
 from seatrial.core.errors import Unsupported, UsageError
+
+if TYPE_CHECKING:
+    from seatrial.backends.engine import Engine
+    from seatrial.models.model import Model
 
 _VULKAN_FEATURES = ("uma", "fp16", "bf16", "int dot", "matrix cores")
 
@@ -86,6 +91,11 @@ class GgmlBackend(Backend):
 
     def healthy(self) -> bool:
         return not self._stream.failed
+
+    def engine(self, model: "Model", context_tokens: int) -> "Engine":
+        from seatrial.backends.ggml.llm import open_engine
+
+        return open_engine(self, model, context_tokens)
 
     def throttled(self) -> str | None:
         return None if self._device.kind == "gpu" else self._throttle()

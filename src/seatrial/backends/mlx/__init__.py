@@ -8,7 +8,7 @@ from seatrial.core.errors import NotInstalled
 
 def start(context: Context) -> Backend:
     if find_spec("mlx") is None:
-        raise NotInstalled("MLX is not installed: run `pip install 'seatrial[mlx]'`.")
+        raise NotInstalled("MLX is not installed: pip install mlx, or on Linux pip install 'mlx[cpu]'")
     from seatrial.backends.mlx.backend import MlxBackend
 
     return MlxBackend(context)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import mlx.core as mx
 import numpy as np
@@ -17,6 +17,10 @@ from seatrial.core.case import Case
 from seatrial.core.dtypes import NUMPY, bits_of
 from seatrial.core.errors import NotInstalled, Unsupported, unknown_name
 from seatrial.core.storage import POISON, Storage
+
+if TYPE_CHECKING:
+    from seatrial.backends.engine import Engine
+    from seatrial.models.model import Model
 
 _NO_KERNEL = re.compile(r"Currently only supports|has no (CPU|GPU|CUDA) implementation|\bNYI\b|Not implemented for")
 _NO_MEMORY = re.compile(r"\[(metal::)?malloc\]|std::bad_alloc")
@@ -165,6 +169,11 @@ class MlxBackend(ArrayBackend):
 
     def backward(self, forward: Callable[..., Any], grad_out: Any, *arguments: Any) -> Callable[[], Any]:
         return kernels.gradients(forward, grad_out, *arguments)
+
+    def engine(self, model: "Model", context_tokens: int) -> "Engine":
+        from seatrial.backends.mlx.llm import open_engine
+
+        return open_engine(self, model, context_tokens)
 
     def throttled(self) -> str | None:
         return self._throttle() if self.on_host else None

@@ -1,6 +1,7 @@
 """The `native` backend as trials see it."""
 
 import re
+from typing import TYPE_CHECKING
 
 import wgpu
 from wgpu.backends import wgpu_native
@@ -19,6 +20,10 @@ from seatrial.core.case import Case
 from seatrial.core.errors import Unsupported, unknown_name
 from seatrial.core.profile import Profile
 from seatrial.ops import get_op
+
+if TYPE_CHECKING:
+    from seatrial.backends.engine import Engine
+    from seatrial.models.model import Model
 
 _TUNE = ("auto", "on", "off", "again")
 
@@ -109,6 +114,11 @@ class NativeBackend(Backend):
         except wgpu.GPUError:
             return False
         return True
+
+    def engine(self, model: "Model", context_tokens: int) -> "Engine":
+        from seatrial.backends.native.llm import open_engine
+
+        return open_engine(self, model, context_tokens)
 
     def throttled(self) -> str | None:
         return self._throttle() if self._throttle else None

@@ -8,7 +8,7 @@ from dataclasses import replace
 from importlib import import_module
 from importlib.util import find_spec
 from itertools import accumulate
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -25,6 +25,10 @@ from seatrial.core.case import Case
 from seatrial.core.dtypes import NUMPY
 from seatrial.core.errors import NotInstalled, Unsupported, UsageError, unknown_name
 from seatrial.core.storage import POISON, Storage
+
+if TYPE_CHECKING:
+    from seatrial.backends.engine import Engine
+    from seatrial.models.model import Model
 
 SDPA_KERNELS = {
     "flash": SDPBackend.FLASH_ATTENTION,
@@ -225,6 +229,11 @@ class TorchBackend(ArrayBackend):
 
     def claims(self, dtype: str) -> bool:
         return True
+
+    def engine(self, model: "Model", context_tokens: int) -> "Engine":
+        from seatrial.backends.torch.llm import open_engine
+
+        return open_engine(self, model, context_tokens)
 
     def throttled(self) -> str | None:
         return self._throttle()

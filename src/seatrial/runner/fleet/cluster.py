@@ -149,7 +149,7 @@ def connect(scheduler: Scheduler, say: Callable[[str], None]) -> Iterator[Cluste
     try:
         from distributed import Client
     except ImportError as error:
-        raise UsageError("--scheduler needs Dask: pip install 'seatrial[fleet]'.") from error
+        raise UsageError("--scheduler needs Dask: pip install distributed.") from error
 
     # A lost machine is reported as a Record. Dask's tracebacks for it would only bury that.
     logging.getLogger("distributed").setLevel(logging.CRITICAL)

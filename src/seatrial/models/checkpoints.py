@@ -1,0 +1,149 @@
+"""Where a model's weights come from: safetensors, a GGUF file, or a seed. All give Hugging Face's names and layout."""
+
+import re
+import zlib
+from abc import ABC, abstractmethod
+from pathlib import Path
+
+import numpy as np
+
+from seatrial.core.dtypes import FLOATS, NUMPY
+from seatrial.core.errors import UsageError
+from seatrial.models.architecture import EMBEDDING, FINAL_NORM, OUTPUT, Architecture
+from seatrial.models.stored import StoredTensor
+from seatrial.quant import blocks
+from seatrial.quant.tensor import Quantized
+
+Weight = np.ndarray | Quantized
+
+ROPE_DIVISORS = "rope_freqs.weight"
+_GGUF_WHOLE = {EMBEDDING: "token_embd.weight", FINAL_NORM: "output_norm.weight", OUTPUT: "output.weight"}
+_GGUF_PARTS = {
+    "input_layernorm": "attn_norm",
+    "self_attn.q_proj": "attn_q",
+    "self_attn.k_proj": "attn_k",
+    "self_attn.v_proj": "attn_v",
+    "self_attn.q_norm": "attn_q_norm",
+    "self_attn.k_norm": "attn_k_norm",
+    "self_attn.o_proj": "attn_output",
+    "post_attention_layernorm": "ffn_norm",
+    "mlp.gate_proj": "ffn_gate",
+    "mlp.up_proj": "ffn_up",
+    "mlp.down_proj": "ffn_down",
+}
+_RANDOM_ROWS = 256
+
+
+def gguf_name(name: str) -> str:
+    if found := re.fullmatch(r"model\.layers\.(\d+)\.(.+)\.(weight|bias)", name):
+        return f"blk.{found[1]}.{_GGUF_PARTS[found[2]]}.{found[3]}"
+    return _GGUF_WHOLE[name]
+
+
+def gguf_row_order(architecture: Architecture, name: str) -> np.ndarray | None:
+    """Where each row lies in a GGUF file, if it moves: there, Llama's q and k have RoPE's pairs side by side."""
+    if architecture.family != "llama" or not name.endswith(("q_proj.weight", "k_proj.weight")):
+        return None
+    rows = architecture.shapes()[name][0]
+    return np.arange(rows).reshape(-1, architecture.head_dim // 2, 2).swapaxes(1, 2).reshape(-1)
+
+
+class Checkpoint(ABC):
+    @abstractmethod
+    def format(self, name: str) -> str:
+        """A float dtype, or a weight format."""
+
+    @abstractmethod
+    def read(self, name: str, rows: slice) -> Weight:
+        """A GGUF format that `Quantized` does not have comes in float32."""
+
+    @abstractmethod
+    def identity(self) -> str:
+        """Changes whenever the weights may have."""
+
+
+class Files(Checkpoint):
+    """Tensors in safetensors files."""
+
+    def __init__(self, tensors: dict[str, StoredTensor], architecture: Architecture, model: str) -> None:
+        self.architecture, self.tensors = architecture, {}
+        for name, shape in architecture.shapes().items():
+            if (tensor := tensors.get(stored := self._stored_name(name))) is None:
+                raise UsageError(f"{model} does not match its config: it has no tensor {stored}.")
+            if tensor.shape != shape:
+                raise UsageError(f"{model} does not match its config: {stored} is {tensor.shape}, and not {shape}.")
+            if not self._readable(tensor):
+                raise UsageError(f"{stored} in {model} is {tensor.dtype}, which Seatrial does not read.")
+            self.tensors[name] = tensor
+        known = {*map(self._stored_name, (*self.tensors, OUTPUT)), ROPE_DIVISORS}
+        if unused := sorted(name for name in tensors if name not in known and "rotary_emb" not in name):
+            raise UsageError(f"{model} does not match its config: it also has the tensor {unused[0]}.")
+
+    def _stored_name(self, name: str) -> str:
+        return name
+
+    def _readable(self, tensor: StoredTensor) -> bool:
+        return tensor.dtype in FLOATS
+
+    def format(self, name: str) -> str:
+        return self.tensors[name].dtype
+
+    def read(self, name: str, rows: slice) -> Weight:
+        return self.tensors[name].read(rows)
+
+    def identity(self) -> str:
+        return files_identity({tensor.path for tensor in self.tensors.values()})
+
+
+def files_identity(paths: set[Path]) -> str:
+    stats = ((path.resolve(), path.stat()) for path in sorted(paths))
+    return repr([(str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in stats])
+
+
+class GgufTensors(Files):
+    def _stored_name(self, name: str) -> str:
+        return gguf_name(name)
+
+    def _readable(self, tensor: StoredTensor) -> bool:
+        from gguf import GGMLQuantizationType, quants
+
+        return tensor.dtype in FLOATS or GGMLQuantizationType[tensor.dtype.upper()] in quants._type_traits
+
+    def read(self, name: str, rows: slice) -> Weight:
+        tensor, order = self.tensors[name], gguf_row_order(self.architecture, name)
+        raw = tensor.read(rows) if order is None else tensor.read()[order[rows]]
+        if tensor.dtype in FLOATS:
+            return raw
+        if tensor.dtype in blocks.LAYOUTS:
+            return Quantized(tensor.dtype, (len(raw), tensor.shape[-1]), blocks.LAYOUTS[tensor.dtype].size, raw)
+        from gguf import GGMLQuantizationType, quants
+
+        return quants.dequantize(raw, GGMLQuantizationType[tensor.dtype.upper()])
+
+
+class Seeded(Checkpoint):
+    """Random weights, scaled so that every layer, and the order of the tokens, shows in the logits."""
+
+    def __init__(self, architecture: Architecture, dtype: str, seed: int) -> None:
+        self._shapes, self._dtype, self._seed = architecture.shapes(), dtype, seed
+
+    def format(self, name: str) -> str:
+        return self._dtype
+
+    def read(self, name: str, rows: slice) -> Weight:
+        shape, key = self._shapes[name], (self._seed, zlib.crc32(name.encode()))
+        if len(shape) == 1:
+            centre = 0 if name.endswith("bias") else 1
+            return (np.random.default_rng(key).random(shape) + centre - 0.5)[rows].astype(NUMPY[self._dtype])
+        first, stop, _ = rows.indices(shape[0])
+        values = np.empty((stop - first, shape[1]), NUMPY[self._dtype])
+        spread = np.float32((2 if name in (EMBEDDING, OUTPUT) else 1) / shape[1] ** 0.5)
+        for start in range(first - first % _RANDOM_ROWS, stop, _RANDOM_ROWS):
+            end = min(start + _RANDOM_ROWS, stop)
+            block = np.random.default_rng((*key, start)).standard_normal((end - start, shape[1]), np.float32)
+            values[max(start - first, 0) : end - first] = block[max(first - start, 0) :] * spread
+        return values
+
+    def identity(self) -> str:
+        # NumPy does not promise the same stream from one release to the next.
+        return repr((self._dtype, self._seed, np.__version__))

@@ -1,0 +1,1 @@
+"""Will a kernel or a model load and fit on a device that is not here?"""

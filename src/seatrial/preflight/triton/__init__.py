@@ -1,0 +1,1 @@
+"""Kernel files that launch Triton kernels."""

@@ -1,0 +1,292 @@
+"""The worker's steps for a Triton file: find the launches that a case makes, and compile one of them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+from triton.compiler.errors import CompilationError, CompileTimeAssertionFailure
+from triton.runtime.errors import OutOfResources, PTXASError
+
+from seatrial.backends import host
+from seatrial.backends.kernel_file import run_file
+from seatrial.core.case import Case
+from seatrial.core.errors import TooLarge, Unsupported, UsageError
+from seatrial.core.record import Record, Status
+from seatrial.core.storage import Storage
+from seatrial.ops import get_op, parse_case
+from seatrial.ops.operands import make_inputs
+from seatrial.preflight.architecture import GRID, Architecture, architectures
+from seatrial.preflight.blocks import describe_block, judge_block
+from seatrial.preflight.request import spelled
+from seatrial.preflight.triton import stand_in
+from seatrial.preflight.triton.cases import OWN_FUNCTION, default_cases
+from seatrial.preflight.verdict import LOG_CHARACTERS, not_compiled, outcome
+from seatrial.quant.tensor import Quantized
+from seatrial.trials.failures import failure_record
+from seatrial.trials.rig import Rig
+
+_COMPILE = triton.JITFunction.run
+# What a compiler says when the kernel is sound and the target lacks something.
+_LACKS = {
+    "not supported in this architecture": "unsupported_dtype",
+    "requires .target sm_": "missing_feature",
+    "not supported on .target": "missing_feature",
+    "num_ctas > 1": "missing_feature",
+    "input_precision must be one of": "missing_feature",
+    "was specified but unrecognised": "missing_feature",
+    "Register allocation failed": "registers",
+    "Insufficient registers": "registers",
+}
+
+
+@dataclass
+class Launch:
+    kernel: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    grid: Any
+    tuning: int | None
+    """The configurations of one autotuned call share this number."""
+    target: Architecture
+
+    @cached_property
+    def bound(self) -> dict[str, Any]:
+        defaults = {param.name: param.default for param in self.kernel.params if param.has_default}
+        return defaults | dict(zip(self.kernel.arg_names, self.args, strict=False)) | self.kwargs
+
+    @property
+    def configuration(self) -> dict[str, Any]:
+        """Its constant arguments, and its options for the compiler."""
+        variable = {param.name for param in self.kernel.params if not param.is_constexpr}
+        chosen = {name: value for name, value in self.bound.items() if name not in variable}
+        if chosen.get("num_ctas") == 1:
+            del chosen["num_ctas"]
+        return {name: _plain(value) for name, value in chosen.items()}
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return tuple(map(int, self.grid(self.bound) if callable(self.grid) else self.grid or ()))
+
+    @property
+    def specialisation(self) -> str:
+        """What Triton compiles it for: the types of its arguments, and the hints that their values give."""
+        binder = self.kernel.device_caches[0][-1]
+        return str(binder(*self.args, **self.kwargs)[1])
+
+    @cached_property
+    def compiled(self) -> Any:
+        kernel = _COMPILE(self.kernel, *self.args, grid=self.grid, warmup=True, **self.kwargs)
+        return stand_in.as_if_loaded(kernel, self.target)
+
+
+def _plain(value: Any) -> Any:
+    value = value.value if isinstance(value, triton.language.constexpr) else value
+    return value if isinstance(value, int | str | None) else getattr(value, "__name__", str(value))
+
+
+@dataclass
+class _Compiled:
+    """What a launch returns. Most callers ignore it, so the kernel is compiled only when it is looked at."""
+
+    _launch: Launch
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._launch.compiled, name)
+
+    def __getitem__(self, grid: Any) -> Callable[..., None]:
+        self._launch.grid = grid
+        return lambda *_, **__: None
+
+
+class _Refused(RuntimeError):
+    """Stands for an error that a launch is already known to end in."""
+
+
+@dataclass
+class Walk:
+    """One call of the user's function, in which no kernel runs. Launches that are known to fail raise their error."""
+
+    target: Architecture
+    failed: dict[str, dict[str, Any]] = field(default_factory=dict)
+    launches: dict[str, Launch] = field(default_factory=dict)
+    raised: BaseException | None = None
+    _tunings: int = 0
+    _tuning: int | None = None
+
+    def intercept(self) -> None:
+        triton.JITFunction.run = lambda *args, **kwargs: self._launch(*args, **kwargs)
+        triton.runtime.Autotuner.run = lambda *args, **kwargs: self._tune(*args, **kwargs)
+
+    def _launch(self, kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> _Compiled:
+        launch = Launch(kernel, args, kwargs, grid, self._tuning, self.target)
+        name = plain = spelled(kernel.__name__, launch.configuration)
+        # One configuration is compiled anew for arguments of other types or alignments.
+        number, identity = 1, (kernel, launch.specialisation)
+        while (other := self.launches.setdefault(name, launch)) and (other.kernel, other.specialisation) != identity:
+            number += 1
+            name = f"{plain}#{number}"
+        if other.sizes[1:] < launch.sizes[1:]:
+            other.grid = launch.sizes
+        if failure := self.failed.get(name):
+            self.raised = OutOfResources(*failure["resource"]) if failure["resource"] else _Refused(name)
+            raise self.raised
+        return _Compiled(other)
+
+    def _tune(self, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Tries each configuration, and passes over those that the real autotuner would."""
+        tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
+        self._tuning = self._tunings = self._tunings + 1
+        results, errors = [], []
+        try:
+            for config in tuner.prune_configs(kwargs) if len(tuner.configs) > 1 else tuner.configs:
+                if config.pre_hook:
+                    config.pre_hook(tuner.nargs | kwargs | config.all_kwargs())
+                try:
+                    results.append(tuner.fn.run(*args, **kwargs, **config.all_kwargs()))
+                    tuner.best_config = config
+                except OutOfResources as error:
+                    errors.append(error)
+        finally:
+            self._tuning = None
+        if not results:
+            raise errors[-1]
+        return results[0]
+
+
+class _File:
+    """A kernel file, loaded for one target. Files choose their configurations as they load, so a worker has one."""
+
+    def __init__(self, path: Path, target: Architecture) -> None:
+        self.path, self.target = path, target
+        stand_in.pretend(target)
+        Walk(target).intercept()
+        self.module, self.declared = run_file(path)
+        self.last: tuple[str, Walk] | None = None
+
+    def walk(self, case: str, failed: dict[str, dict[str, Any]]) -> tuple[Walk, BaseException | None]:
+        call = getattr(self.module, OWN_FUNCTION) if case == OWN_FUNCTION else self._call(parse_case(case))
+        walk = Walk(self.target, failed)
+        walk.intercept()
+        self.last = (case, walk)
+        try:
+            call()
+        except (Exception, SystemExit) as error:
+            return walk, error
+        return walk, None
+
+    def _call(self, case: Case) -> Callable[[], Any]:
+        op, format = get_op(case.op), case.get("format", "none")
+        serving = {k.op: k.function for k in self.declared if case.dtype in k.dtypes and format in k.formats}
+        derived = case.op == "sdpa_backward" and case.op not in serving
+        if (function := serving.get("sdpa" if derived else case.op)) is None:
+            raise Unsupported(f"{self.path.name} has no {case.op} kernel for {case.dtype}")
+        if (needed := 2 * sum(op.tensor_bytes(case))) > (available := host.available_bytes()):
+            raise TooLarge("making its inputs on this host", needed, available, "out_of_memory")
+        inputs = [_tensor(value) for value in make_inputs(case, op.operands(case), 0)]
+        if not derived:
+            return partial(function, *inputs)
+        Walk(self.target).intercept()
+        leaves = tuple(tensor.requires_grad_() for tensor in inputs[1:4])
+        result = function(*leaves, *inputs[4:])
+        if not result.requires_grad:
+            raise Unsupported("autograd cannot follow its sdpa")
+        # torch.autograd.grad would leave the stand-in's mode for the length of the backward pass.
+        run = torch.autograd.Variable._execution_engine.run_backward
+        return partial(run, (result,), (inputs[0],), False, False, leaves, allow_unreachable=True, accumulate_grad=False)
+
+
+def _tensor(value: Any) -> Any:
+    if isinstance(value, Quantized):
+        return value.map(_tensor)
+    if not isinstance(value, np.ndarray):
+        return value
+    storage = Storage.of(value)
+    flat = torch.from_numpy(storage.flat.view(np.uint8)).clone().view(getattr(torch, value.dtype.name))
+    return flat.as_strided(storage.shape, storage.strides, storage.offset)
+
+
+def _open(rig: Rig, path: str, target: str) -> _File:
+    if _File not in rig.memo:
+        rig.enter("start", "start")
+        rig.memo[_File] = _File(Path(path).resolve(), architectures()[target])
+        rig.enter("compile", "first_call")
+    return rig.memo[_File]
+
+
+def cases(rig: Rig, path: str, target: str) -> dict[str, Any]:
+    """The ops of the file, and the cases that it is preflighted with by default."""
+    file = _open(rig, path, target)
+    declared = [kernel for kernel in file.declared if kernel.framework == "torch"]
+    own = [OWN_FUNCTION] if callable(getattr(file.module, OWN_FUNCTION, None)) else []
+    if not declared and not own:
+        raise UsageError(
+            f'{file.path.name} has nothing to preflight. Put @seatrial.kernel(OP, framework="torch") on a function '
+            f"that launches Triton kernels, or launch them from a function named {OWN_FUNCTION}()."
+        )
+    ops = {kernel.op for kernel in declared}
+    return {
+        "ops": sorted(ops | ({"sdpa_backward"} if "sdpa" in ops else set())),
+        "cases": own or default_cases(declared),
+        "version": triton.__version__,
+    }
+
+
+def launches(rig: Rig, path: str, target: str, case: str, failed: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    """The launches of a case in their order, whether the call came through, and any error of its own."""
+    walk, error = _open(rig, path, target).walk(case, failed)
+    own_error = error if error is not walk.raised else None
+    return {
+        "launches": {name: launch.tuning for name, launch in walk.launches.items()},
+        "survived": error is None,
+        "error": own_error and failure_record(rig, "preflight", None, own_error),
+    }
+
+
+def judge(rig: Rig, path: str, target: str, case: str, failed: dict[str, dict[str, Any]], name: str) -> Record:
+    file = _open(rig, path, target)
+    walk = file.last[1] if file.last and file.last[0] == case else file.walk(case, failed)[0]
+    launch = walk.launches[name]
+    try:
+        record = _judge(launch)
+    except Exception as error:
+        record = _compile_failure(rig, error)
+    record.details |= {"kernel": launch.kernel.__name__, "configuration": launch.configuration}
+    return record
+
+
+def _judge(launch: Launch) -> Record:
+    target = launch.target
+    resources = stand_in.resources_of(launch.compiled, target)
+    verdict = judge_block(resources, target)
+    verdict.details["grid"] = launch.sizes
+    for axis, blocks, limit in zip("xyz", launch.sizes, GRID if target.is_nvidia else (), strict=False):
+        verdict.hold(f"blocks along the grid's {axis} axis", blocks, limit, "dimension_limit", "blocks")
+    record = verdict.record(describe_block(resources, target))
+    if record.status.failed and record.cause != "dimension_limit":
+        unit, name = ("bytes", "shared memory") if record.cause == "shared_memory" else ("threads", "threads")
+        record.details["resource"] = (record.metrics[f"required_{unit}"], record.metrics[f"limit_{unit}"], name)
+    return record
+
+
+def _compile_failure(rig: Rig, error: BaseException) -> Record:
+    chain = [error]
+    while chain[-1].__cause__:
+        chain.append(chain[-1].__cause__)
+    text = "\n".join(map(str, chain))
+    reason = (getattr(chain[-1], "error_message", None) or str(chain[-1])).strip()
+    if isinstance(error, PTXASError):
+        reason = next((line for line in reason.splitlines()[2:] if "error" in line or "fatal" in line), reason)
+    record = not_compiled(reason or type(chain[-1]).__name__, text)
+    if cause := next((cause for phrase, cause in _LACKS.items() if phrase in text), None):
+        record = outcome(Status.MISFIT, cause, record.message, details={"output": text[:LOG_CHARACTERS]})
+    elif not isinstance(error, CompilationError | PTXASError):
+        record.details |= failure_record(rig, "preflight", None, error).details
+    if isinstance(error, CompileTimeAssertionFailure | PTXASError):
+        # The autotuner passes over these as it does over a kernel that is too large.
+        record.details["resource"] = (0, 0, "a kernel that compiles")
+    return record

@@ -1,0 +1,1 @@
+"""WGSL: a user's file, and the kernels of `native`."""
