@@ -83,6 +83,8 @@ class MlxCall(ArrayCall):
 
 
 class MlxBackend(ArrayBackend):
+    options = ("activations",)
+
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._name = context.device or self.devices()[0]

@@ -125,7 +125,7 @@ class TorchCall(ArrayCall):
 
 
 class TorchBackend(ArrayBackend):
-    options = ("sdpa",)
+    options = ("sdpa", "compile", "activations")
     call_type: type[TorchCall] = TorchCall
 
     def __init__(self, context: Context, name: str) -> None:
