@@ -56,7 +56,7 @@ def sweep(text: str, dtypes: tuple[str, ...] = ()) -> Iterator[Case]:
     `dtypes` stands in where the id names none.
     """
     op, given = _split(text)
-    axes = {key: [item for part in value.split("/") for item in _span(part)] for key, value in given.items()}
+    axes = {key: [item for part in value.split("/") for item in span(part)] for key, value in given.items()}
     if dtypes:
         axes.setdefault("dtype", list(dtypes))
     if (count := prod(map(len, axes.values()))) > SWEEP_LIMIT:
@@ -64,7 +64,8 @@ def sweep(text: str, dtypes: tuple[str, ...] = ()) -> Iterator[Case]:
     return (op.case(dict(zip(axes, values, strict=True))) for values in product(*axes.values()))
 
 
-def _span(text: str) -> list[str]:
+def span(text: str) -> list[str]:
+    """The values of a range, or any other text alone."""
     found = _RANGE.fullmatch(text.strip())
     if not found:
         return [text.strip()]

@@ -2,14 +2,16 @@
 
 import os
 import sys
+import time
 from collections import Counter, defaultdict
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from seatrial.core.record import BACKEND_UNAVAILABLE, Record, Status
 from seatrial.core.text import printable
 from seatrial.core.units import plural
-from seatrial.report import tables
+from seatrial.report import generations, tables
 from seatrial.results.tally import Exit, Tally
 
 if TYPE_CHECKING:
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
 
 _MOST_GROUPS = 40
 _MOST_TIMINGS = 300
+_PROGRESS_SECONDS = 10
 _COLOURS = {"failure": "31", "warning": "33", "good": "32", "heading": "1"}
 
 
@@ -43,10 +46,20 @@ class Terminal:
         self._not_run: Counter[tuple[str | None, str, str]] = Counter()
         self._matrix = tables.SupportMatrix()
         self._remarks: list[str] = []
+        self._generations: dict[tuple[str | None, ...], list[Record]] = defaultdict(list)
+        self._last_line = time.monotonic()
 
     def working(self, activity: str) -> None:
         if self._live:
             self._update(description=printable(activity))
+
+    def progress(self, subject: str, activity: str) -> None:
+        """A pipe gets a line on standard error now and then, so that a long step is not taken for a hang."""
+        self.working(f"{subject.partition(' ')[0]} {activity}")
+        if not self._live and time.monotonic() - self._last_line > _PROGRESS_SECONDS:
+            self._last_line = time.monotonic()
+            with suppress(OSError):
+                print(printable(f"{subject}: {activity}"), file=sys.stderr, flush=True)
 
     def expect(self, records: int) -> None:
         if self._live:
@@ -105,11 +118,13 @@ class Terminal:
             self._groups.setdefault(key, _Group(record)).count += 1
         elif record.kind == "device":
             self._devices.append(record)
-        elif record.kind == "check" and not status.judged and record.cause != BACKEND_UNAVAILABLE:
+        elif record.kind in ("check", "llm") and not status.judged and record.cause != BACKEND_UNAVAILABLE:
             reason = record.message if len(self._not_run) < 200 else "Other reasons."
             self._not_run[record.backend, status.value, reason] += 1
         if record.kind == "device" and status == Status.WARNING:
             self._devices.append(record)
+        if record.kind == "llm" and status not in (Status.UNSUPPORTED, Status.SKIPPED):
+            self._generations[record.model, record.case].append(record)
         if record.kind == "bench" and ("device_us" in record.metrics or self._sdpa_table):
             self._timed += 1
             if self._timed <= _MOST_TIMINGS:
@@ -124,6 +139,7 @@ class Terminal:
             self._heading("Support (part: some cases did not run; no: unsupported)")
             self._table((header, rows))
         self._show_timings()
+        self._show_generations()
         self._show_not_run()
         self.say("")
         for line in self._remarks:
@@ -178,6 +194,14 @@ class Terminal:
                 self._table(tables.timings(rest), left=(0, 8))
         if self._timed > _MOST_TIMINGS:
             self.say(f"  The report has {self._timed - _MOST_TIMINGS:,} more timings.")
+
+    def _show_generations(self) -> None:
+        for (model, case), records in self._generations.items():
+            random = any(record.details.get("random_weights") for record in records)
+            self._heading(f"{model}{' (random weights)' * random} {case}")
+            self._table(generations.table(records), left=(0, 1))
+            for line in generations.lines(records):
+                self.say(f"  {line}")
 
     def _show_not_run(self) -> None:
         if self._not_run:

@@ -12,6 +12,7 @@ GREETING = b"seatrial worker 1\n"
 
 RECORD_KINDS: dict[str, tuple[Kind, ...]] = {"device": ("device",), "check": ("check",), "bench": ("check", "bench")}
 """The Records that each trial owes, in order."""
+RECORD_KINDS |= {"llm": ("llm",), "trace": ("trace",), "trace_step": ("trace",), "preflight": ("preflight",)}
 RECORD_KINDS |= {"hold": ("check",), "burst": ("bench",), "release": ("bench",)}
 
 
@@ -46,6 +47,7 @@ class Setup(msgspec.Struct, tag=True):
 class Job(msgspec.Struct, tag=True, frozen=True):
     trial: str
     case: str | None = None
+    """An op's case, or a label for a trial that takes none."""
     model: str | None = None
     options: dict[str, Any] = {}
     """Keyword arguments for the trial's function."""
@@ -69,7 +71,7 @@ class Ready(msgspec.Struct, tag=True):
 
 
 class Refused(msgspec.Struct, tag=True):
-    """The backend was asked for wrongly. The run ends with a usage error."""
+    """The backend or the job was asked for wrongly. The run ends with a usage error."""
 
     message: str
 
@@ -77,6 +79,14 @@ class Refused(msgspec.Struct, tag=True):
 class Note(msgspec.Struct, tag=True):
     claim: str | None
     details: dict[str, Any]
+
+
+class Activity(msgspec.Struct, tag=True):
+    text: str
+
+
+class Token(msgspec.Struct, tag=True):
+    text: str
 
 
 class Draft(msgspec.Struct, tag=True):
@@ -91,4 +101,4 @@ class Done(msgspec.Struct, tag=True):
     healthy: bool
 
 
-Message = Phase | Ready | Refused | Note | Draft | Result | Done
+Message = Phase | Ready | Refused | Note | Activity | Token | Draft | Result | Done

@@ -3,7 +3,7 @@
 import math
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
 from itertools import count
 from pathlib import Path
@@ -19,6 +19,7 @@ from seatrial.runner.deaths import OUTPUT_CHARACTERS, Death, death_record, syste
 from seatrial.runner.process import WorkerProcess
 from seatrial.runner.protocol import (
     RECORD_KINDS,
+    Activity,
     Done,
     Draft,
     Job,
@@ -30,11 +31,14 @@ from seatrial.runner.protocol import (
     Result,
     Settings,
     Setup,
+    Token,
 )
 
 _TICK_SECONDS = 0.05
 _SLOWEST_TRANSFER_BYTES_S = 50e6
 _OWN_WORK_SECONDS = 900.0
+# Exporting a model can be silent for many minutes.
+_CONVERT_SECONDS = 3600.0
 # A batch of calls is planned to take 10 ms, and a profiler can take seconds to start.
 _BATCH_SLACK_SECONDS = 0.25
 _PROFILER_SLACK_SECONDS = 15.0
@@ -58,6 +62,8 @@ class Supervisor:
     def __init__(self, spec: BackendSpec, settings: Settings, folder: Path | None, until: float = math.inf) -> None:
         self.spec, self.settings, self.folder, self.until = spec, settings, folder, until
         self.ready: Ready | None = None
+        self.on_activity: Callable[[str], None] = lambda activity: None
+        """Hears how a long step is going."""
         self._worker: WorkerProcess | None = None
         self._log: Path | None = None
         self._given_up: tuple[str, str] | None = None
@@ -136,6 +142,7 @@ class Supervisor:
             yield msgspec.structs.replace(failure, kind=owed.pop(0))
             return
         note, draft, expecting = Note(None, {}), None, True
+        tokens: list[str] = []
         try:
             if self._given_up:
                 cause, message = self._given_up
@@ -147,6 +154,13 @@ class Supervisor:
             while not isinstance(reply := self._receive(), Done):
                 if isinstance(reply, Note):
                     note = reply
+                elif isinstance(reply, Activity):
+                    self.on_activity(reply.text)
+                elif isinstance(reply, Token):
+                    tokens.append(reply.text)
+                    self.on_activity(f"token {len(tokens)}: {' '.join(''.join(tokens[-12:]).split())}")
+                elif isinstance(reply, Refused):
+                    raise UsageError(reply.message)
                 elif isinstance(reply, Draft):
                     draft = reply.record
                 elif isinstance(reply, Result):
@@ -164,6 +178,8 @@ class Supervisor:
         except _Died as died:
             if expecting:
                 record = death_record(owed.pop(0), died.death)
+                if tokens:
+                    record.text, record.metrics["generated_tokens"] = "".join(tokens), len(tokens)
                 yield self._annotated(draft or self._blamed(record, died.death), note, job)
 
     def _blamed(self, record: Record, death: Death) -> Record:
@@ -245,6 +261,7 @@ class Supervisor:
             "transfer": max(settings.transfer_seconds, settings.timeout or 0)
             + phase.size_bytes / _SLOWEST_TRANSFER_BYTES_S,
             "compile": max(settings.compile_seconds, call),
+            "convert": _CONVERT_SECONDS,
             "own": _OWN_WORK_SECONDS,
         }[phase.deadline]
 

@@ -1,4 +1,4 @@
-"""Runs the chosen cases on the chosen backends: the body of `run`, `devices`, `check` and `bench`."""
+"""Runs the chosen cases on the chosen backends: the body of `run`, `devices`, `check`, `bench` and `llm`."""
 
 import hashlib
 import math
@@ -6,8 +6,9 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -24,6 +25,9 @@ from seatrial.runner.recording import Recording
 from seatrial.runner.selection import Selection
 from seatrial.runner.supervisor import Supervisor
 
+if TYPE_CHECKING:
+    from seatrial.runner.generation import Generation
+
 # The default `run` takes every nth case on a GPU API that the CPU emulates.
 _SOFTWARE_THINNING = 5
 
@@ -33,6 +37,7 @@ class Sweep:
     command: str
     backends: tuple[str, ...] = ()
     selection: Selection = field(default_factory=Selection)
+    generation: "Generation | None" = None
     settings: Settings = field(default_factory=Settings)
     shard: tuple[int, int] = (1, 1)
     budget: float | None = None
@@ -48,6 +53,7 @@ class Sweep:
         settings = self.settings
         emulated = settings.profile.name if settings.profile else None
         chosen = {"command": self.command, "backends": self.backends, "shard": self.shard} | asdict(self.selection)
+        chosen |= asdict(self.generation) if self.generation else {}
         files = [Path(spec.name) for spec in map(BackendSpec.parse, self.backends) if spec.is_file]
         chosen |= {f"{path} at checksum": _checksum(path) for path in files}
         return chosen | {"seed": settings.seed, "emulate": emulated, "cold": settings.cold}
@@ -64,11 +70,13 @@ class Workload:
         both = command == "run" and selection.is_default
         timed_suite = command == "bench" or (command == "run" and selection.suite in ("bench", "sdpa-table"))
         self._timed = selection.from_suite("bench") if timed_suite or both else []
-        self._checked = selection.from_suite("quick") if not timed_suite and command != "devices" else []
+        self._checked = selection.from_suite("quick") if not timed_suite and command in ("run", "check") else []
+        self._generations = sweep.generation.jobs(sweep.settings.max_seconds) if sweep.generation else []
 
     def jobs(self, ready: Ready | None) -> Iterator[Job]:
         """A case is one job, so that it has one `check` Record however many ways it was chosen."""
         sweep, seen = self._sweep, set()
+        yield from self._generations
         step = 1
         if ready and sweep.command == "run" and sweep.selection.is_default:
             step = max(ready.thinning, _SOFTWARE_THINNING if ready.kind == "software" else 1)
@@ -162,7 +170,8 @@ class _Runner:
             if each.failure and (each.named or each.failure.status.failed or self.sweep.command in ("run", "devices")):
                 self._add(each.failure)
             for job in jobs:
-                self.view.working(f"{supervisor.spec.text} {job.case or 'probing'}")
+                self.view.working(doing := f"{supervisor.spec.text} {job.case or 'probing'}")
+                supervisor.on_activity = partial(self.view.progress, doing)
                 self._run_job(supervisor, job)
             supervisor.close()
 

@@ -1,7 +1,7 @@
 """The worker process: starts one backend, and runs the jobs that it is sent."""
 
 import sys
-from collections.abc import Callable, Iterator
+from importlib import import_module
 from importlib.metadata import EntryPoint
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -16,17 +16,34 @@ from seatrial.core.spec import BackendSpec
 from seatrial.core.text import sentence, without_surrogates
 from seatrial.logs.causes import explain
 from seatrial.ops import parse_case
-from seatrial.runner.interleave import turns
-from seatrial.runner.protocol import Done, Draft, Job, Message, Note, Phase, Ready, Refused, Result, Setup
-from seatrial.trials.bench import bench
-from seatrial.trials.check import check
-from seatrial.trials.device import device
+from seatrial.runner.protocol import (
+    Activity,
+    Done,
+    Draft,
+    Job,
+    Message,
+    Note,
+    Phase,
+    Ready,
+    Refused,
+    Result,
+    Setup,
+    Token,
+)
 from seatrial.trials.failures import headline, stack_of
 from seatrial.trials.rig import Rig
 
-TRIALS: dict[str, Callable[..., Iterator[Record]]] = {"device": device, "check": check, "bench": bench}
-"""Each is called with the Rig, the case or None, and the job's options."""
-TRIALS |= {"hold": turns.hold, "burst": turns.burst, "release": turns.release}
+TRIALS = {
+    "device": "trials.device",
+    "check": "trials.check",
+    "bench": "trials.bench",
+    "llm": "trials.llm.trial",
+    "preflight": "trials.preflight",
+    **dict.fromkeys(("trace", "trace_step"), "trials.trace"),
+    **dict.fromkeys(("hold", "burst", "release"), "runner.interleave.turns"),
+}
+"""Where the function of each trial's name is. It is called with the Rig, the case or None, and the job's options."""
+_WITHOUT_A_CASE = ("llm", "trace_step", "preflight")
 
 
 def _plain(value: Any) -> Any:
@@ -56,17 +73,24 @@ class Worker:
         if rig is None:
             return
         for line in self._requests:
-            job = msgspec.json.decode(line, type=Job)
-            failed = lost = False
-            for record in TRIALS[job.trial](rig, parse_case(job.case) if job.case else None, **job.options):
-                failed |= record.status.failed
-                lost |= record.status in (Status.CRASH, Status.OOM)
-                _flush_output()
-                self.send(Result(record))
-            if failed and not lost:
-                rig.enter("recover", "transfer")
-                lost = not rig.backend.healthy()
-            self.send(Done(healthy=not lost))
+            try:
+                self._run(rig, msgspec.json.decode(line, type=Job))
+            except UsageError as error:
+                self.send(Refused(str(error)))
+
+    def _run(self, rig: Rig, job: Job) -> None:
+        trial = getattr(import_module(f"seatrial.{TRIALS[job.trial]}"), job.trial)
+        case = parse_case(job.case) if job.case and job.trial not in _WITHOUT_A_CASE else None
+        failed = lost = False
+        for record in trial(rig, case, **job.options):
+            failed |= record.status.failed
+            lost |= record.status in (Status.CRASH, Status.OOM)
+            _flush_output()
+            self.send(Result(record))
+        if failed and not lost:
+            rig.enter("recover", "transfer")
+            lost = not rig.backend.healthy()
+        self.send(Done(healthy=not lost))
 
     def _start(self, setup: Setup) -> Rig | None:
         settings = setup.settings
@@ -95,6 +119,8 @@ class Worker:
                 announce=lambda *phase: self.send(Phase(*phase)),
                 note=self._note,
                 draft=lambda record: self.send(Draft(record)),
+                say=lambda activity: self.send(Activity(activity)),
+                stream=lambda text: self.send(Token(text)),
                 seed=settings.seed,
                 folder=Path(setup.folder) if setup.folder else None,
                 memory_limit_bytes=settings.memory_limit_bytes,

@@ -19,7 +19,7 @@ from seatrial.ops import get_op
 from seatrial.ops.base import Op
 from seatrial.ops.operands import Tensor, Weights, make_inputs
 
-Deadline = Literal["start", "first_call", "call", "calls", "profiled_call", "transfer", "compile", "own"]
+Deadline = Literal["start", "first_call", "call", "calls", "profiled_call", "transfer", "compile", "convert", "own"]
 """What a phase consists of, which decides how long it may take. `own` is Seatrial's work, not the backend's."""
 
 
@@ -34,6 +34,10 @@ class Rig:
     """Tells the supervisor what to put in the Record if the worker dies."""
     draft: Callable[[Record], None] = lambda record: None
     """Hands over a verdict that stands if the worker dies while it adds to it."""
+    say: Callable[[str], None] = lambda activity: None
+    """Shows the user how a long step is going."""
+    stream: Callable[[str], None] = lambda text: None
+    """Hands over the text of one generated token."""
     seed: int = 0
     folder: Path | None = None
     memory_limit_bytes: int | None = None

@@ -24,6 +24,9 @@ def fold(workgroups: int, limit: int) -> tuple[int, int, int]:
 class Dispatch:
     """One launch, ready to be recorded any number of times. It keeps its buffers alive."""
 
+    label = ""
+    """Its role in a model, for traces."""
+
     def __init__(
         self, gpu: Gpu, shader: Shader, workgroups: int, buffers: Mapping[str, Buffer], **params: float
     ) -> None:
@@ -78,5 +81,5 @@ def record_pass(encoder: Any, dispatches: Iterable[Dispatch], timestamps: Mappin
 def submit(gpu: Gpu, dispatches: Iterable[Dispatch]) -> None:
     """Returns without waiting."""
     encoder = gpu.device.create_command_encoder()
-    record_pass(encoder, dispatches)
+    (gpu.recorder or record_pass)(encoder, dispatches)
     gpu.device.queue.submit([encoder.finish()])

@@ -1,7 +1,7 @@
 """An open device: its memory, its pipelines and its queue."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -23,6 +23,7 @@ WGPU_FEATURES = {
     "timestamps": "timestamp-query",
     "immediates": "immediates",
 }
+_FINER_TIMESTAMPS = ("timestamp-query-inside-passes", "timestamp-query-inside-encoders")
 _USAGE = wgpu.BufferUsage
 _TRANSFER_BYTES = 64 << 20
 """Transfers go in pieces of this size, so that staging never doubles a large tensor."""
@@ -75,11 +76,16 @@ class Gpu:
             self.capabilities = replace(self.claimed, limits=limits)
         if profile:
             self.capabilities = self.capabilities.narrowed_to(profile)
+        wanted = [WGPU_FEATURES[name] for name in self.capabilities.features]
+        if "timestamps" in self.capabilities.features:
+            wanted += [name for name in _FINER_TIMESTAMPS if name in adapter.features]
         self.device = adapter.request_device_sync(
-            required_features=[WGPU_FEATURES[name] for name in self.capabilities.features],
+            required_features=wanted,
             required_limits={theirs: self.capabilities.limits[name] for name, theirs in WGPU_LIMITS.items()},
         )
         self.held_bytes = 0
+        self.recorder: Callable[[Any, Any], None] | None = None
+        """While tracing, it records each list of dispatches in place of `record_pass`."""
         self._pipelines: dict[Shader, Pipeline] = {}
 
     def account(self, change_bytes: int) -> None:

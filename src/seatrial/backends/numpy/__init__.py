@@ -2,7 +2,7 @@
 
 import math
 import tracemalloc
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,6 +13,10 @@ from seatrial.backends.numpy import kernels
 from seatrial.core.case import Case
 from seatrial.core.errors import TooLarge, Unsupported, unknown_name
 from seatrial.core.storage import POISON, Storage
+
+if TYPE_CHECKING:
+    from seatrial.backends.engine import Engine
+    from seatrial.models.model import Model
 
 _REPRO_PRELUDE = """\
 import math
@@ -108,6 +112,11 @@ class NumpyBackend(ArrayBackend):
 
     def poisoned_block(self, size_bytes: int) -> Any:
         return np.full(size_bytes, POISON, np.uint8)
+
+    def engine(self, model: "Model", context_tokens: int) -> "Engine":
+        from seatrial.backends.numpy.llm import NumpyEngine
+
+        return NumpyEngine(model)
 
     def throttled(self) -> str | None:
         return self._throttle()

@@ -1,0 +1,174 @@
+"""The decoder in NumPy: the float32 reference, and an imitation of any engine's rounding.
+
+Several streams of tokens go through the layers together, so that each matrix is dequantised once for all of them, a
+few rows at a time.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from seatrial.core.dtypes import BITS, NUMPY
+from seatrial.core.numerics import Numerics
+from seatrial.models.architecture import EMBEDDING, FINAL_NORM, layer_tensor
+from seatrial.models.cache import Progress
+from seatrial.models.checkpoints import Weight
+from seatrial.models.model import Model, floats
+from seatrial.quant.int4 import quantize_activations
+from seatrial.quant.tensor import Quantized
+
+_QUERIES_AT_ONCE = 256
+# A narrow accumulator is taken to be rounded once for this many terms, as matrix units do.
+_TERMS_A_ROUNDING = 16
+
+Pieces = Callable[[str], Iterator[tuple[slice, Weight, np.ndarray]]]
+"""Gives a matrix as runs of rows, each as it is stored and in float32."""
+
+
+@dataclass
+class Stream:
+    """One sequence with its cache. Without `numerics` nothing is rounded beyond float32."""
+
+    numerics: Numerics | None = None
+    length: int = 0
+    cache: dict[tuple[str, int], np.ndarray] = field(default_factory=dict)
+    keeps_cache: bool = False
+    rng: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
+
+    def held(self, values: np.ndarray, role: str = "activations") -> np.ndarray:
+        dtype = getattr(self.numerics, role) if self.numerics else "f32"
+        return values if dtype == "f32" else values.astype(NUMPY[dtype]).astype(np.float32)
+
+    def operand(self, x: np.ndarray) -> np.ndarray:
+        kind = self.numerics.operands if self.numerics else "f32"
+        if kind == "int8_token":
+            codes, scale, zero = quantize_activations(x)
+            return (codes - zero) * scale
+        if not kind.startswith("int8_block"):
+            return self.held(x, "operands")
+        size = int(kind.removeprefix("int8_block"))
+        blocks = x.reshape(len(x), -1, size if x.shape[-1] % size == 0 else np.gcd(x.shape[-1], 32))
+        scale = np.maximum(np.abs(blocks).max(axis=-1, keepdims=True) / 127, np.float32(2.0**-126))
+        return (np.rint(blocks / scale) * scale).reshape(x.shape)
+
+    def weights(self, stored: Weight, exact: np.ndarray) -> np.ndarray:
+        if isinstance(stored, Quantized) and stored.scales is not None and self.numerics:
+            exact = exact if self.numerics.scales == "f32" else floats(self._narrow_scales(stored))
+        return self.held(exact, "weights")
+
+    def _narrow_scales(self, stored: Quantized) -> Quantized:
+        return replace(stored, scales=self.held(stored.scales, "scales"))
+
+    def summed(self, y: np.ndarray, terms: int, role: str) -> np.ndarray:
+        """Adds what a narrow accumulator loses: a random walk of roundings, each of a partial sum."""
+        dtype = getattr(self.numerics, role) if self.numerics else "f32"
+        if dtype == "f32":
+            return y
+        size = np.sqrt((np.square(y).mean(axis=-1, keepdims=True) + 2 * np.square(y)) / 6)
+        walk = np.float32(2.0 ** -BITS[dtype] * (terms / 3) ** 0.5)
+        return y + size * walk * self.rng.standard_normal(y.shape, np.float32)
+
+
+class Reference:
+    def __init__(self, model: Model, pieces: Pieces | None = None, progress: Progress = lambda text: None) -> None:
+        self._model, self._shape, self._progress = model, model.architecture, progress
+        self._pieces = pieces or self._read_pieces
+
+    def _read_pieces(self, name: str) -> Iterator[tuple[slice, Weight, np.ndarray]]:
+        def read(rows: slice) -> tuple[slice, Weight, np.ndarray]:
+            stored = self._model.weight(name, rows)
+            return rows, stored, floats(stored)
+
+        return self._model.in_pieces(name, read)
+
+    def logits(self, streams: Sequence[Stream], tokens: Sequence[int], positions: Sequence[int]) -> list[np.ndarray]:
+        """Feeds the same tokens to each stream, and gives its logits after those of `positions` among them."""
+        rows = {token: self._model.weight(EMBEDDING, slice(token, token + 1)) for token in set(tokens)}
+        xs = [np.concatenate([s.held(s.weights(rows[t], floats(rows[t]))) for t in tokens]) for s in streams]
+        for layer in range(self._shape.layers):
+            self._progress(f"the reference: layer {layer + 1} of {self._shape.layers}")
+            for name, block in (("input_layernorm", self._attention), ("post_attention_layernorm", self._feed_forward)):
+                added = block(layer, streams, self._norm(layer_tensor(layer, name), streams, xs))
+                xs = [stream.held(x + more) for stream, x, more in zip(streams, xs, added, strict=True)]
+        for stream in streams:
+            stream.length += len(tokens)
+        last = self._norm(FINAL_NORM, streams, [x[list(positions)] for x in xs])
+        return self._linear(self._shape.output, streams, last)
+
+    def _norm(self, name: str, streams: Sequence[Stream], xs: list[np.ndarray]) -> list[np.ndarray]:
+        gain, eps = floats(self._model.weight(name)), np.float32(self._shape.eps)
+        return [
+            stream.held(stream.held(x / np.sqrt(np.square(x).mean(axis=-1, keepdims=True) + eps)) * stream.held(gain))
+            for stream, x in zip(streams, xs, strict=True)
+        ]
+
+    def _linear(self, name: str, streams: Sequence[Stream], xs: list[np.ndarray]) -> list[np.ndarray]:
+        (n, k), bias = self._model.shapes[name], name.removesuffix("weight") + "bias"
+        operands = [stream.operand(x) for stream, x in zip(streams, xs, strict=True)]
+        ys = [np.empty((len(x), n), np.float32) for x in xs]
+        for rows, stored, exact in self._pieces(name):
+            for stream, x, y in zip(streams, operands, ys, strict=True):
+                y[:, rows] = x @ stream.weights(stored, exact).T
+        offset = floats(self._model.weight(bias)) if bias in self._model.shapes else np.float32(0)
+        steps = k // _TERMS_A_ROUNDING
+        return [stream.held(stream.summed(y, steps, "sums") + offset) for stream, y in zip(streams, ys, strict=True)]
+
+    def _feed_forward(self, layer: int, streams: Sequence[Stream], xs: list[np.ndarray]) -> list[np.ndarray]:
+        gates, ups = (self._linear(layer_tensor(layer, f"mlp.{name}_proj"), streams, xs) for name in ("gate", "up"))
+        mixed = [
+            stream.held(stream.held(gate * (0.5 + 0.5 * np.tanh(0.5 * gate))) * up)
+            for stream, gate, up in zip(streams, gates, ups, strict=True)
+        ]
+        return self._linear(layer_tensor(layer, "mlp.down_proj"), streams, mixed)
+
+    def _attention(self, layer: int, streams: Sequence[Stream], xs: list[np.ndarray]) -> list[np.ndarray]:
+        heads = {}
+        for name in "qkv":
+            projected = self._linear(layer_tensor(layer, f"self_attn.{name}_proj"), streams, xs)
+            heads[name] = [y.reshape(len(y), -1, self._shape.head_dim).swapaxes(0, 1) for y in projected]
+            if self._shape.qk_norm and name != "v":
+                heads[name] = self._norm(layer_tensor(layer, f"self_attn.{name}_norm"), streams, heads[name])
+        results = []
+        for stream, q, k, v in zip(streams, *heads.values(), strict=True):
+            keys, values = (
+                _cached(stream, (name, layer), new) for name, new in (("k", self._rope(stream, k)), ("v", v))
+            )
+            attended = _attend(stream, stream.held(self._rope(stream, q), "attention"), keys, values)
+            results.append(stream.held(attended.swapaxes(0, 1).reshape(q.shape[1], -1)))
+        return self._linear(layer_tensor(layer, "self_attn.o_proj"), streams, results)
+
+    def _rope(self, stream: Stream, x: np.ndarray) -> np.ndarray:
+        # Every runtime computes its angles in float32.
+        dtype = np.float32 if stream.numerics else np.float64
+        angles = np.outer(
+            (stream.length + np.arange(x.shape[1])).astype(dtype), self._shape.frequencies().astype(dtype)
+        )
+        cos, sin = (stream.held(turn(angles).astype(np.float32)) for turn in (np.cos, np.sin))
+        (low, high), held = np.split(x, 2, axis=-1), stream.held
+        return held(np.concatenate([held(low * cos) - held(high * sin), held(high * cos) + held(low * sin)], axis=-1))
+
+
+def _cached(stream: Stream, key: tuple[str, int], new: np.ndarray) -> np.ndarray:
+    whole = stream.held(new, "cache")
+    if stream.length:
+        whole = np.concatenate([stream.cache[key], whole], axis=1)
+    if stream.keeps_cache:
+        stream.cache[key] = whole
+    return whole
+
+
+def _attend(stream: Stream, q: np.ndarray, keys: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """`q` is `[heads, new tokens, d]`, and the others are `[key heads, all tokens, d]`."""
+    result, group = np.empty(q.shape, np.float32), len(q) // len(keys)
+    for head in range(len(keys)):
+        for first in range(0, q.shape[1], _QUERIES_AT_ONCE):
+            part = (slice(head * group, (head + 1) * group), slice(first, first + _QUERIES_AT_ONCE))
+            count = q[part].shape[1]
+            seen = stream.length + first + count
+            scores = stream.held(q[part] @ keys[head, :seen].T * np.float32(q.shape[-1] ** -0.5), "attention")
+            scores[..., seen - count :][:, ~np.tri(count, dtype=bool)] = -np.inf
+            shares = np.exp(scores - scores.max(axis=-1, keepdims=True))
+            shares = stream.held(shares / shares.sum(axis=-1, keepdims=True), "attention")
+            result[part] = stream.summed(shares @ values[head, :seen], seen // _TERMS_A_ROUNDING + 1, "attention")
+    return result

@@ -1,0 +1,140 @@
+"""Turns the flags of `llm` into jobs. Whatever is wrong with the model or the sizes shows before a worker starts."""
+
+from dataclasses import dataclass
+from itertools import cycle, islice, product
+from pathlib import Path
+
+import msgspec
+
+from seatrial.core.errors import UsageError
+from seatrial.core.text import read_small_text
+from seatrial.models.config import kind_of
+from seatrial.models.model import Model, known_quant, open_model
+from seatrial.models.plan import BUILT_IN_TEXT, Plan, Source
+from seatrial.models.stored import require_whole
+from seatrial.models.tokenizer import Tokenizer, find_tokenizer, open_tokenizer
+from seatrial.ops import span
+from seatrial.runner.protocol import Job
+
+PROMPT = "Once upon a time, in a small town by the sea,"
+BUILT_IN_TEXT_TOKENS, OWN_TEXT_TOKENS = 80, 512
+_LEAST_TEXT_TOKENS = 4
+_MOST_TOKENS, _MOST_JOBS = 1 << 20, 1000
+# No token is longer than this, so a long text need not be tokenised whole.
+_CHARACTERS_A_TOKEN = 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class Generation:
+    """The counts are as the user wrote them, such as `128/512` or `64..1024`."""
+
+    model: str
+    quants: tuple[str, ...] = ()
+    prompt: str | None = None
+    prompt_tokens: str | None = None
+    tokens: str = "64"
+    depth: str = "0"
+    context: int | None = None
+    text: str | None = None
+    text_tokens: int | None = None
+    tokenizer: str | None = None
+    reference: str | None = None
+
+    def jobs(self, seconds: float) -> list[Job]:
+        counts, depths = _counts("--tokens", self.tokens, 1), _counts("--depth", self.depth, 0)
+        lengths = _counts("--prompt-tokens", self.prompt_tokens, 1) if self.prompt_tokens else []
+        quants = list(dict.fromkeys(map(known_quant, self.quants))) or [None]
+        if (total := len(counts) * len(depths) * max(len(lengths), 1) * len(quants)) > _MOST_JOBS:
+            raise UsageError(f"the sweep has {total:,} cases, and the limit is {_MOST_JOBS:,}.")
+        found = [find_source(self.model, quant, self.tokenizer, self.reference) for quant in quants]
+        source, model = found[0]
+        tokenizer = open_tokenizer(Path(source.tokenizer) if source.tokenizer else None)
+        if model and tokenizer.size > model.architecture.vocabulary:
+            sizes = f"{tokenizer.size:,} tokens, and the model {model.architecture.vocabulary:,}"
+            raise UsageError(f"the tokenizer is not that of {self.model}: it has {sizes}.")
+        limit, whose = self._context_limit(model)
+        text, filler = self._text(tokenizer)[:limit], tokenizer.encode(BUILT_IN_TEXT.read_text().strip())
+        given = tokenizer.encode(PROMPT if self.prompt is None else self.prompt)
+        if not given:
+            raise UsageError("the prompt is empty, and a model needs a token to start from.")
+        jobs = []
+        for (source, _), depth, length, count in product(found, depths, lengths or [len(given)], counts):
+            if depth + length + count > limit:
+                earlier = f"a depth of {depth:,}, " if depth else ""
+                needs = f"{earlier}a prompt of {length:,} tokens and {count:,} more need {depth + length + count:,}"
+                raise UsageError(f"{needs} tokens of context, and {whose} is {limit:,}.")
+            plan = Plan(
+                source=source,
+                earlier=list(islice(cycle(filler), depth)),
+                prompt=list(islice(cycle(filler if lengths and self.prompt is None else given), length)),
+                tokens=count,
+                text=text,
+                context=self.context or max(depth + length + count, len(text)),
+                seconds=seconds,
+            )
+            keys = {"prompt": length, "tokens": count, "depth": depth, "context": self.context, "quant": source.quant}
+            case = "generate:" + ",".join(f"{key}={value}" for key, value in keys.items() if value)
+            jobs.append(Job("llm", case, self.model, {"plan": msgspec.to_builtins(plan)}))
+        return jobs
+
+    def _context_limit(self, model: Model | None) -> tuple[int, str]:
+        most = min(model.architecture.context, _MOST_TOKENS) if model else _MOST_TOKENS
+        if self.context and not _LEAST_TEXT_TOKENS <= self.context <= most:
+            raise UsageError(
+                f"--context is {self.context:,}, and must be {_LEAST_TEXT_TOKENS} to {most:,} for this model."
+            )
+        return (self.context, "--context") if self.context else (most, "the model's limit")
+
+    def _text(self, tokenizer: Tokenizer) -> list[int]:
+        count = self.text_tokens or (OWN_TEXT_TOKENS if self.text else BUILT_IN_TEXT_TOKENS)
+        text = read_small_text(Path(self.text) if self.text else BUILT_IN_TEXT, "text").strip()
+        tokens = tokenizer.encode(text[: count * _CHARACTERS_A_TOKEN])[:count]
+        if len(tokens) < _LEAST_TEXT_TOKENS:
+            raise UsageError(f"the text has {len(tokens)} tokens, and judging needs at least {_LEAST_TEXT_TOKENS}.")
+        return tokens
+
+
+def find_source(
+    name: str, quant: str | None = None, tokenizer: str | None = None, reference: str | None = None
+) -> tuple[Source, Model | None]:
+    """Downloads what is not here yet, and reads its headers."""
+    program = Path(name).expanduser().absolute() if kind_of(name) == "pte" else None
+    if reference and not program:
+        raise UsageError("--reference goes with a .pte file. Any other model is its own reference.")
+    if program:
+        _require_program(program)
+    if program and quant and not reference:
+        raise UsageError("a .pte file is quantised already. --quant says how, for --reference to imitate.")
+    model = None if program and not reference else open_model(reference or name, quant)
+    vocabulary = find_tokenizer(tokenizer, model.path if model else program, reference or name)
+    source = Source(
+        name=name,
+        location=str(model.path or model.name) if model else None,
+        quant=known_quant(quant),
+        tokenizer=vocabulary and str(vocabulary),
+        program=program and str(program),
+    )
+    return source, model
+
+
+def _require_program(path: Path) -> None:
+    """By the extended header of ExecuTorch's schema/extended_header.h, where a file has one."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(40)
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}.") from error
+    if start[4:6] != b"ET":
+        raise UsageError(f"{path} is not an ExecuTorch program: it lacks the mark ET in its first eight bytes.")
+    if start[8:10] == b"eh":
+        length, program, segments_at, segments = (
+            int.from_bytes(start[at:end], "little") for at, end in ((12, 16), (16, 24), (24, 32), (32, 40))
+        )
+        require_whole(path, max(program, segments_at + segments * (length >= 32)))
+
+
+def _counts(flag: str, text: str, least: int) -> list[int]:
+    values = [value for part in text.split("/") for value in span(part)]
+    if not all(value.isascii() and value.isdigit() and len(value) < 9 and int(value) >= least for value in values):
+        raise UsageError(f"{flag} takes whole numbers from {least} up, as 128, 128/512 or 64..1024, and not {text!r}.")
+    return list(dict.fromkeys(map(int, values)))

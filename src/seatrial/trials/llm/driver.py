@@ -1,0 +1,83 @@
+"""Calls an engine under the supervisor's deadlines, and refuses what cannot be a model's output."""
+
+import time
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from seatrial.backends.engine import Engine
+from seatrial.trials.rig import Rig
+
+# While calls are timed, the supervisor hears of them no more often than this.
+_HEARTBEAT_SECONDS = 0.1
+# A compiler may leave its work to the second or third call.
+_FIRST_STEPS = 3
+
+
+class BadOutput(Exception):
+    """The engine gave something that is wrong whatever the weights are."""
+
+
+class Driver:
+    def __init__(self, rig: Rig, engine: Engine, vocabulary: int | None) -> None:
+        self.rig, self.engine, self.vocabulary = rig, engine, vocabulary
+        self.length = 0
+        self._steps = 0
+        self._heard = 0.0
+
+    def reset(self) -> None:
+        self.rig.enter("reset", "transfer")
+        self.engine.reset()
+        self.length = 0
+
+    def _enter_step(self, phase: str) -> None:
+        self._steps += 1
+        self.rig.enter(phase, "first_call" if self._steps <= _FIRST_STEPS else "calls")
+        self._heard = time.perf_counter()
+
+    def feed(self, tokens: Sequence[int]) -> tuple[int, float]:
+        """The next token, and the microseconds that it took. A prompt of a new length may compile."""
+        if len(tokens) > 1:
+            self.rig.enter("prefill", "first_call")
+        else:
+            self._enter_step("decode")
+        started = time.perf_counter()
+        token = int(self.engine.feed(tokens))
+        elapsed = time.perf_counter() - started
+        self.length += len(tokens)
+        return self._valid(token), elapsed * 1e6
+
+    def logits(self) -> np.ndarray | None:
+        self.rig.enter("read", "transfer")
+        if (found := self.engine.logits()) is None:
+            return None
+        logits = np.array(found, np.float32).reshape(-1)
+        self.vocabulary = self.vocabulary or logits.size
+        if logits.size != self.vocabulary:
+            raise BadOutput(f"it gives {logits.size:,} logits, and the model has {self.vocabulary:,} tokens")
+        if bad := np.count_nonzero(~np.isfinite(logits)):
+            raise BadOutput(f"after token {self.length}, {bad:,} of its {logits.size:,} logits are NaN or infinite")
+        return logits
+
+    def _valid(self, token: int) -> int:
+        if not 0 <= token < (self.vocabulary or 1 << 31):
+            raise BadOutput(f"after token {self.length} it chose {token}, which is not in its vocabulary")
+        return token
+
+    def generate(self, token: int, count: int, first: bool) -> Iterator[tuple[int, float]]:
+        """Each token, and the microseconds since the one before. `first` is for a run that may compile."""
+        self._steps = 0 if first else self._steps
+        self._enter_step("decode")
+        made, before = 0, time.perf_counter()
+        steps = self.engine.generate(token, count)
+        for made, result in enumerate(steps, 1):
+            now = time.perf_counter()
+            if made > count:
+                break
+            self.length += 1
+            yield self._valid(int(result)), (now - before) * 1e6
+            before = now
+            if first or now - self._heard > _HEARTBEAT_SECONDS:
+                self._enter_step("decode")
+        if made != count:
+            raise BadOutput(f"it was asked for {count} tokens and gave {made if made < count else 'more'}")

@@ -1,0 +1,131 @@
+"""Judges an engine's logits and tokens against the reference on the same weights.
+
+No bound follows from first principles through many layers, where one flipped rounding flips others. So the reference
+runs twice, once exactly and once rounding as the engine declares, and the distance between those two is the yardstick.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from seatrial.core.numerics import Numerics
+from seatrial.models.cache import Progress
+from seatrial.models.model import Model
+from seatrial.models.reference import Reference, Stream
+
+MOST_POSITIONS = 128
+# A right engine is at about 1 by these measures. One position scatters more than the mean of many.
+_OVERALL, _EACH = 2.0, 4.0
+# For sums in another order, as a share of the logits' spread.
+_FLOOR = 2.0**-14
+
+
+@dataclass
+class Observed:
+    """What an engine gave after some positions of a sequence."""
+
+    sequence: list[int]
+    tokens: dict[int, int] = field(default_factory=dict)
+    logits: dict[int, np.ndarray] = field(default_factory=dict)
+
+
+@dataclass
+class Judgement:
+    fault: str | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
+
+
+def spread(count: int) -> list[int]:
+    """At most MOST_POSITIONS of `range(count)`, evenly, with both ends."""
+    return np.unique(np.linspace(0, count - 1, min(count, MOST_POSITIONS)).round().astype(int)).tolist()
+
+
+def log_softmax(logits: np.ndarray) -> np.ndarray:
+    shifted = logits.astype(np.float64) - logits.max(axis=-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+
+
+def kl_divergence(reference: np.ndarray, other: np.ndarray) -> float:
+    """In nats, the mean over positions."""
+    pairs = ((log_softmax(a), log_softmax(b)) for a, b in zip(reference, other, strict=True))
+    return max(float(np.mean([np.exp(p) @ (p - q) for p, q in pairs])), 0.0)
+
+
+def perplexity(surprises: Sequence[float]) -> float:
+    return math.exp(min(float(np.mean(surprises)), 700))
+
+
+class Yardstick:
+    """The reference's logits at some positions of a sequence, and how far a right engine may be from them.
+
+    `same_weights` is false for a program that quantised the model itself. It is then held against the weights as they
+    are stored, and the yardstick includes what quantising loses.
+    """
+
+    def __init__(
+        self, model: Model, numerics: Numerics, observed: Observed, same_weights: bool, progress: Progress
+    ) -> None:
+        self.positions = sorted(observed.tokens)
+        self._observed, self._model, self._progress = observed, model, progress
+        exact, imitated = self._logits(model, Stream(), Stream(numerics))
+        self._is_float = not same_weights or model.formats == model.unquantised().formats
+        self._exact = exact if same_weights else self._logits(model.unquantised(), Stream())[0]
+        self._imitated = imitated
+        floor = _FLOOR * self._exact.std(axis=-1)
+        self._distances = (imitated - self._exact).std(axis=-1) + floor
+        # Two logits may both be off, in opposite directions.
+        self._margin = float(_OVERALL * np.ptp(imitated - self._exact, axis=-1).max() + 4 * _EACH * floor.max())
+
+    def _logits(self, model: Model, *streams: Stream) -> list[np.ndarray]:
+        tokens = self._observed.sequence[: self.positions[-1] + 1]
+        return Reference(model, progress=self._progress).logits(streams, tokens, self.positions)
+
+    @property
+    def usable(self) -> bool:
+        """False if the reference overflows, or if the declared rounding would let constant logits pass."""
+        return bool(_OVERALL * _rms(self._distances) < _rms(self._exact.std(axis=-1)))
+
+    def judge(self) -> Judgement:
+        observed, judgement = self._observed, Judgement()
+        rows = [row for row, position in enumerate(self.positions) if position in observed.logits]
+        if rows:
+            distances = np.array([(observed.logits[self.positions[row]] - self._exact[row]).std() for row in rows])
+            shares = {"each": distances.max() / (_EACH * self._distances.max())}
+            if len(rows) == len(self.positions) >= 8:
+                shares["overall"] = _rms(distances) / (_OVERALL * _rms(self._distances))
+            judgement.metrics["error_over_bound"] = worst = float(max(shares.values()))
+            if not worst <= 1:
+                times = worst * (_OVERALL if worst == shares.get("overall") else _EACH)
+                where = f"furthest after token {self.positions[rows[int(distances.argmax())]] + 1}"
+                judgement.fault = f"its logits are {times:.3g} times as far from the reference as its arithmetic"
+                judgement.fault += f" explains, and {where}"
+                return judgement
+        for exact, position in zip(self._exact, self.positions, strict=True):
+            token = observed.tokens[position]
+            if not (gap := float(exact.max() - exact[token])) <= self._margin:
+                judgement.fault = f"after token {position + 1} it chose {token}, whose logit is {gap:.3g} below that of"
+                judgement.fault += f" the reference's {exact.argmax()}, where rounding explains {self._margin:.3g}"
+                break
+        return judgement
+
+    def against_floats(self, with_perplexity: bool) -> dict[str, float]:
+        """What quantising and the engine have lost together, beside what they should have."""
+        observed = self._observed
+        floats = self._exact if self._is_float else self._logits(self._model.unquantised(), Stream())[0]
+        chosen = np.array([observed.tokens[position] for position in self.positions])
+        metrics = {
+            "top1_agreement": float((chosen == floats.argmax(axis=-1)).mean()),
+            "expected_kl_nats": kl_divergence(floats, self._imitated),
+        }
+        if observed.logits:
+            metrics["kl_nats"] = kl_divergence(floats, np.stack([observed.logits[p] for p in self.positions]))
+        if with_perplexity:
+            pairs = zip(floats, self.positions, strict=True)
+            metrics["reference_perplexity"] = perplexity([-log_softmax(f)[observed.sequence[p + 1]] for f, p in pairs])
+        return metrics
+
+
+def _rms(values: np.ndarray) -> float:
+    return float(np.sqrt(np.mean(np.square(values))))

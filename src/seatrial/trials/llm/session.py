@@ -1,0 +1,72 @@
+"""Takes a model from its files to an engine that is ready to run."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from seatrial.backends.engine import Engine
+from seatrial.models.cache import Progress
+from seatrial.models.model import Model, open_model
+from seatrial.models.plan import Source
+from seatrial.trials.llm.memory import PeakMemory
+from seatrial.trials.rig import Deadline, Rig
+
+
+@dataclass
+class Loaded:
+    engine: Engine
+    model: Model | None
+    """None for a `.pte` file with no reference."""
+    metrics: dict[str, float]
+    memory: PeakMemory
+
+
+def reporting(rig: Rig, phase: str, deadline: Deadline) -> Progress:
+    """Enters a long phase, and gives what shows its progress."""
+
+    def progress(text: str) -> None:
+        rig.enter(phase, deadline)
+        rig.say(text)
+
+    rig.enter(phase, deadline)
+    return progress
+
+
+@contextmanager
+def loaded(rig: Rig, source: Source, context_tokens: int) -> Iterator[Loaded]:
+    rig.enter("convert", "own")
+    converting = PeakMemory()
+    with converting.watching():
+        model = open_model(source.name, source.quant, rig.seed, source.location) if source.has_weights else None
+        rig.enter("convert", "compile")
+        if source.program:
+            engine = rig.backend.program_engine(Path(source.program), context_tokens)
+        else:
+            assert model is not None
+            # A backend that cannot run it says so before any time goes into quantising.
+            rig.backend.engine(model, context_tokens)
+        model = model and model.prepared(reporting(rig, "convert", "own"))
+        progress = reporting(rig, "convert", "convert")
+        if model and not source.program:
+            engine = rig.backend.engine(model, context_tokens)
+        engine.convert(progress)
+    rig.enter("load", "compile")
+    rig.say("loading")
+    memory = PeakMemory()
+    try:
+        with memory.watching():
+            started = time.perf_counter()
+            engine.load()
+            load_us = (time.perf_counter() - started) * 1e6
+        yield Loaded(engine, model, {"load_us": load_us, "convert_host_bytes": converting.peak_bytes}, memory)
+    except Exception:
+        # The first error is the one to report, and a lost device cannot free anything.
+        with suppress(Exception):
+            engine.close()
+        raise
+    phase = rig.phase
+    rig.enter("free", "transfer")
+    engine.close()
+    rig.phase = phase
