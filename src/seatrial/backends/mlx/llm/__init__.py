@@ -1,0 +1,36 @@
+"""Runs a whole model with mlx-lm."""
+
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from seatrial.backends.engine import Engine
+from seatrial.backends.grouped_codes import require_formats
+from seatrial.core.dtypes import FLOATS
+from seatrial.core.errors import Unsupported, unknown_name
+from seatrial.models.model import Model
+
+if TYPE_CHECKING:
+    from seatrial.backends.mlx.backend import MlxBackend
+
+
+def open_engine(backend: "MlxBackend", model: Model, context_tokens: int) -> Engine:
+    """mlx-lm's cache grows as it fills, so it has no use for the context's size."""
+    require_formats(model, "MLX")
+    if (dtype := backend.context.options.get("activations", _usual_dtype(model, backend.on_host))) not in FLOATS:
+        raise unknown_name("value of mlx's option activations", dtype, FLOATS)
+    if find_spec("mlx_lm") is None:
+        raise Unsupported("whole models on MLX need mlx-lm: pip install mlx-lm")
+    shape = model.architecture
+    if shape.family == "qwen2" and shape.heads * shape.head_dim != shape.width:
+        raise Unsupported("mlx-lm's Qwen 2 takes only heads whose sizes add up to the model's width")
+    from seatrial.backends.mlx.llm.engine import MlxEngine
+
+    return MlxEngine(model, dtype, backend.on_host)
+
+
+def _usual_dtype(model: Model, on_host: bool) -> str:
+    if model.formats[0] in FLOATS:
+        return model.formats[0]
+    # The CPU's quantised product sums in the activations' dtype. A GPU gets 16 bits, as from mlx_lm.convert, and f16
+    # only for a model that was stored so: others may overflow it.
+    return "f32" if on_host else "f16" if model.unquantised().formats[0] == "f16" else "bf16"

@@ -1,0 +1,34 @@
+"""Runs a whole model with PyTorch and transformers."""
+
+import os
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from seatrial.backends.engine import Engine
+from seatrial.backends.grouped_codes import require_formats
+from seatrial.core.dtypes import FLOATS
+from seatrial.core.errors import Unsupported, unknown_name
+from seatrial.models.model import Model
+
+if TYPE_CHECKING:
+    from seatrial.backends.torch.backend import TorchBackend
+
+# 8da4w is defined in float32, and the 4-bit kernel for CUDA takes bf16 alone.
+_ACTIVATIONS = {"8da4w": "f32", "q4_0": "bf16", "q8_0": "bf16"}
+
+
+def open_engine(backend: "TorchBackend", model: Model, context_tokens: int) -> Engine:
+    options = backend.context.options
+    if (compiles := options.get("compile", "off")) not in ("off", "on"):
+        raise unknown_name("value of torch's option compile", compiles, ("off", "on"))
+    require_formats(model, "PyTorch")
+    if (dtype := options.get("activations", _ACTIVATIONS.get(model.formats[0], model.formats[0]))) not in FLOATS:
+        raise unknown_name("value of torch's option activations", dtype, FLOATS)
+    for package in ("transformers", "torchao") if set(model.formats) - set(FLOATS) else ("transformers",):
+        if find_spec(package) is None:
+            raise Unsupported(f"PyTorch needs {package} for this model: pip install {package}")
+    # Otherwise transformers may fetch kernels, which are code, from the hub.
+    os.environ["USE_HUB_KERNELS"] = "NO"
+    from seatrial.backends.torch.llm.engine import TransformersEngine
+
+    return TransformersEngine(backend, model, context_tokens, dtype, compiles == "on")
