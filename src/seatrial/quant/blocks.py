@@ -92,7 +92,10 @@ def quantize(weights: np.ndarray, format: str) -> Quantized:
 def q4_0_as_8da4w(weights: Quantized) -> Quantized:
     """The same values. A scale may be negative, as in the files that ggml writes."""
     blocks = np.ascontiguousarray(weights.data).view(LAYOUTS["q4_0"].fields)
-    codes = int4.pack(_halves(blocks["qs"]).reshape(weights.shape))
+    pairs = np.ascontiguousarray(blocks["qs"]).view("<u2")
+    codes = np.empty(blocks["qs"].shape, np.uint8)
+    codes[..., :8], codes[..., 8:] = pairs & 0x0F | pairs >> 4 & 0xF0, pairs >> 4 & 0x0F | pairs >> 8 & 0xF0
+    codes = codes.reshape(*weights.shape[:-1], -1)
     return Quantized("8da4w", weights.shape, 32, codes, blocks["d"].astype(np.float32))
 
 

@@ -1,7 +1,7 @@
 """What a family of kernels declares: its variants, their dispatches, and a sample with a known answer."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -34,6 +34,12 @@ class Variant:
 def preferring(variants: Iterable[Variant], *names: str) -> list[Variant]:
     """The named variants first, in that order, then the contenders, then the rest."""
     return sorted(variants, key=lambda v: (names.index(v.name) if v.name in names else len(names), not v.contender))
+
+
+def scratch_buffer(gpu: Gpu, pool: Mapping[str, Buffer] | None, name: str, size_bytes: int, what: str) -> Buffer:
+    """Kernels that run one after another can share what they keep between their own dispatches."""
+    shared = pool.get(name) if pool else None
+    return shared if shared and shared.size_bytes >= size_bytes else Buffer(gpu, size_bytes, what)
 
 
 class Sampler:

@@ -1,6 +1,7 @@
 """Flash attention, for many queries (prefill) and for few against a long cache (decode)."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import numpy as np
 from seatrial.backends.native.capabilities import Capabilities
 from seatrial.backends.native.dispatch import Dispatch
 from seatrial.backends.native.gpu import Buffer, Gpu
-from seatrial.backends.native.kernel import Kernel, Sample, Sampler, Variant, preferring
+from seatrial.backends.native.kernel import Kernel, Sample, Sampler, Variant, preferring, scratch_buffer
 from seatrial.backends.native.shader import ceil_div, power_of_two
 from seatrial.backends.native.tensor import OCT, Tensor
 
@@ -43,6 +44,8 @@ DECODE = (
     Tiling("decode", 64, 4, 1, 4, workgroups=64),
     Tiling("decode", 128, 1, 1, 4, workgroups=512),
 )
+# It never splits the keys, which saves the dispatch that merges them.
+WHOLE_DECODE, _SHORT_CACHE = Tiling("decode", 256, 1, 1, 4), 512
 LIGHT_PREFILL, DIRECT_PREFILL = Tiling("prefill", 128, 1, 4, 8, stage_kib=16), Tiling("prefill", 64, 1, 1, 4)
 PREFILL = (
     Tiling("prefill", 128, 4, 2, 8, stage_kib=16),
@@ -57,7 +60,11 @@ _FEW_ROWS = 32
 
 @dataclass(frozen=True)
 class Attention(Kernel):
-    """The arguments of `sdpa`. `keys` is how much of a longer cache is in use."""
+    """The arguments of `sdpa`.
+
+    With `position`, which holds how many tokens came before the queries, k and v are a cache, of which `keys` is the
+    most that will be in use, and q and y are `[queries, heads, d]`.
+    """
 
     q: Tensor
     k: Tensor
@@ -67,9 +74,11 @@ class Attention(Kernel):
     scale: float
     y: Tensor
     keys: int | None = None
+    position: Tensor | None = None
+    scratch: Mapping[str, Buffer] | None = None
 
     name = "attention"
-    variant_names = tuple(tiling.name for tiling in (*DECODE, *PREFILL, PLAIN))
+    variant_names = tuple(tiling.name for tiling in (*DECODE, WHOLE_DECODE, *PREFILL, PLAIN))
 
     @property
     def _keys(self) -> int:
@@ -85,10 +94,12 @@ class Attention(Kernel):
         return self.q.rows // self._pairs
 
     def shape_class(self) -> tuple[Any, ...] | None:
-        if self.q.rows * self._keys * self.q.cols < (1 << 21 if self._rows <= _FEW_ROWS else 1 << 24):
+        # A model runs this once in every layer, so there a smaller problem is worth tuning.
+        few = 1 << 18 if self.position else 1 << 21
+        if self.q.rows * self._keys * self.q.cols < (few if self._rows <= _FEW_ROWS else 1 << 24):
             return None
         sizes = map(power_of_two, (self._pairs, self._rows, self._keys, self.q.cols))
-        return self.k.dtype, "causal" if self.causal else "full", *sizes
+        return self.k.dtype, "cached" if self.position else "causal" if self.causal else "full", *sizes
 
     def streamed(self) -> list[Buffer]:
         return [self.k.buffer, self.v.buffer]
@@ -96,9 +107,11 @@ class Attention(Kernel):
     def variants(self, device: Capabilities) -> list[Variant]:
         decoding = self._rows <= _FEW_ROWS and self._keys > 16
         tilings = (*DECODE, PLAIN, *PREFILL) if decoding else (*PREFILL, PLAIN, *DECODE)
-        variants = [self.tiled(device, tiling) for tiling in tilings]
+        variants = [self.tiled(device, tiling) for tiling in (*tilings, WHOLE_DECODE)]
         if device.software:
             return preferring(variants, DIRECT_PREFILL.name, PLAIN.name)
+        if decoding and self.position and self._keys <= _SHORT_CACHE:
+            return preferring(variants, WHOLE_DECODE.name)
         if decoding:
             return preferring(variants, DECODE[-1].name) if self._rows == 1 else variants
         return variants if self.shape_class() else preferring(variants, LIGHT_PREFILL.name)
@@ -124,13 +137,15 @@ class Attention(Kernel):
             KEYS=tiling.keys,
             STAGE=max(stage, tiling.keys) if tiling.stage_kib else 0,
             SPLIT=decode,
+            CACHED=self.position is not None,
         )
         if not decode:
             return Variant(tiling.name, (main,), subgroups and (self._rows > 8 or self._keys <= 64))
         merge = device.shader(
             "attention_merge", Y=self.y.dtype, THREADS=64, LANES=32, SHUFFLE=device.shuffle_width(32, True)
         )
-        return Variant(tiling.name, (main, merge), self._rows <= 4 * _FEW_ROWS, tiling.workgroups)
+        contender = self._rows <= 4 * _FEW_ROWS and (tiling != WHOLE_DECODE or self._keys <= 4 * _SHORT_CACHE)
+        return Variant(tiling.name, (main, merge), contender, tiling.workgroups)
 
     def _mask_strides(self) -> dict[str, int]:
         """Zero along each axis that the mask broadcasts."""
@@ -142,7 +157,14 @@ class Attention(Kernel):
 
     def dispatches(self, gpu: Gpu, variant: Variant) -> list[Dispatch]:
         q, main = self.q, variant.shaders[0]
-        tensors = {"q": q, "k": self.k, "v": self.v, "mask": self.mask or q, "y": self.y}
+        tensors = {
+            "q": q,
+            "k": self.k,
+            "v": self.v,
+            "mask": self.mask or q,
+            "position": self.position or q,
+            "y": self.y,
+        }
         buffers = {name: tensor.buffer for name, tensor in tensors.items()}
         teams = main["THREADS"] // main["LANES"]
         tiles = ceil_div(self._rows, main["ROWS"] * (1 if main["SPLIT"] else teams))
@@ -151,8 +173,9 @@ class Attention(Kernel):
         splits = ceil_div(self._keys, split_keys)
         if main["SPLIT"]:
             parts = q.rows * splits if splits > 1 else 1
-            buffers["partial_sums"] = Buffer(gpu, parts * q.octs * 32, "attention's partial sums")
-            buffers["partial_stats"] = Buffer(gpu, parts * 8, "attention's partial totals")
+            for name, size_bytes in (("partial_sums", parts * q.octs * 32), ("partial_stats", parts * 8)):
+                buffers[name] = scratch_buffer(gpu, self.scratch, name, size_bytes, "attention's partial results")
+        queries, heads = q.shape[:2] if self.position else q.shape[2:0:-1]
         attend = Dispatch(
             gpu,
             main,
@@ -162,8 +185,8 @@ class Attention(Kernel):
             splits=splits,
             split_keys=split_keys,
             key_heads=self.k.shape[1],
-            group=q.shape[1] // self.k.shape[1],
-            queries=q.shape[2],
+            group=heads // self.k.shape[1],
+            queries=queries,
             keys=self._keys,
             key_pitch=self.k.shape[2],
             octs=q.octs,
@@ -185,7 +208,12 @@ class Attention(Kernel):
         v, v_values = sampler.random(self.v, 1, 1, keys, d)
         mask, mask_values = sampler.random(self.mask or self.q, 1, 1, queries, keys)
         y = sampler.result(self.y, *q.shape)
-        scores = q_values @ k_values.mT / math.sqrt(d) + mask_values
-        weights = np.exp(scores) * np.tri(queries, keys, keys - queries)
+        used = keys - 70 if self.position else keys
+        scores = q_values @ k_values.mT / math.sqrt(d) + (0 if self.position else mask_values)
+        weights = np.exp(scores) * np.tri(queries, keys, used - queries)
         right = weights @ v_values / weights.sum(axis=-1, keepdims=True)
+        if self.position:
+            q, y = sampler.tensor(q, q_values[0].swapaxes(0, 1)), sampler.result(self.y, queries, 2, d)
+            position = sampler.tensor(self.position, np.array([used - queries]))
+            return Attention(q, k, v, None, True, d**-0.5, y, keys, position), {y: right[0].swapaxes(0, 1)}
         return Attention(q, k, v, mask, True, 1 / math.sqrt(d), y), {y: right}

@@ -1,6 +1,7 @@
 """`x @ w.T` in every weight format: for one matrix, for a batch of them, and for experts chosen by id."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from seatrial.backends.native.capabilities import Capabilities
 from seatrial.backends.native.dispatch import Dispatch
 from seatrial.backends.native.gpu import Buffer, Gpu
-from seatrial.backends.native.kernel import Kernel, Sample, Sampler, Variant, preferring
+from seatrial.backends.native.kernel import Kernel, Sample, Sampler, Variant, preferring, scratch_buffer
 from seatrial.backends.native.shader import Shader, ceil_div, power_of_two
 from seatrial.backends.native.tensor import Tensor
 from seatrial.backends.native.weights import Weights
@@ -47,6 +48,13 @@ class Matmul(NamedTuple):
         return f"tile-{self.down * self.tm}x{self.across * self.tn}-t{self.tm}x{self.tn}-d{self.depth}"
 
 
+class Norm(NamedTuple):
+    """An RMS norm."""
+
+    gain: Tensor
+    eps: float
+
+
 # Each is the best for some shape on an H100, or needs less of a device than those before it.
 FUSED = (
     Matvec(128, 32, 2, 2, fused=True),
@@ -69,12 +77,20 @@ _FEW_TOKENS, _MANY_TOKENS = 4, 32
 @dataclass(frozen=True)
 class Linear(Kernel):
     """Each row of `y` is a slot. With `ids` a slot's id names its matrix, and without them the matrices take equal
-    runs of slots. If `x` has fewer rows than `y`, each serves a run of slots."""
+    runs of slots. If `x` has fewer rows than `y`, each serves a run of slots.
+
+    A decoder fuses its neighbours in, on f32 tensors: a `norm` of x (8da4w alone), and either a `residual` to add
+    or, with `gated`, the SwiGLU of each two results.
+    """
 
     x: Tensor
     w: Weights
     y: Tensor
     ids: Tensor | None = None
+    norm: Norm | None = None
+    residual: Tensor | None = None
+    gated: bool = False
+    scratch: Mapping[str, Buffer] | None = None
 
     name = "linear"
     variant_names = tuple(tiling.name for tiling in (*FUSED, *MATVECS, *MATMULS))
@@ -88,11 +104,20 @@ class Linear(Kernel):
         """For each matrix, on average."""
         return ceil_div(self.y.rows, self.w.matrices)
 
+    @property
+    def _prologue(self) -> dict[str, bool]:
+        return {"NORM": True} if self.norm else {}
+
+    @property
+    def _epilogue(self) -> dict[str, str]:
+        return {"FINISH": "gate"} if self.gated else {"FINISH": "residual"} if self.residual else {}
+
     def shape_class(self) -> tuple[Any, ...] | None:
         if self.y.rows * self.w.n * self.w.k < (1 << 21 if self._tokens <= _FEW_TOKENS else 1 << 26):
             return None
         sizes = map(power_of_two, (self.w.matrices, self.y.rows, self.w.n, self.w.k))
-        return self.w.format, self.x.dtype, "routed" if self.ids else "dense", *sizes
+        fused = (*self._prologue, *self._epilogue.values())
+        return self.w.format, self.x.dtype, "routed" if self.ids else "dense", *fused, *sizes
 
     def streamed(self) -> list[Buffer]:
         return [buffer for part in self.w.parts for buffer in part.buffers.values()]
@@ -126,7 +151,8 @@ class Linear(Kernel):
         if self._int8:
             tiling["PACKED_DOT"] = not plain and "packed_dot" in device.features
         if not self._int8 or tiling.get("FUSED_K"):
-            tiling["X"] = self.x.dtype
+            tiling |= {"X": self.x.dtype, **self._prologue}
+        tiling |= self._epilogue
         return device.shader(template, Y=self.y.dtype, ROUTED=self.ids is not None, **self.w.constants, **tiling)
 
     def _quantizer(self, device: Capabilities, plain: bool) -> tuple[Shader, ...]:
@@ -135,7 +161,11 @@ class Linear(Kernel):
         subgroups = not plain and "subgroups" in device.features
         threads = 256 if subgroups and not device.software and device.threads >= 256 else 64
         shuffle = device.shuffle_width(threads, subgroups)
-        return (device.shader("quantize", X=self.x.dtype, THREADS=threads, SHUFFLE=shuffle, PACKED_DOT=False),)
+        return (
+            device.shader(
+                "quantize", X=self.x.dtype, THREADS=threads, SHUFFLE=shuffle, PACKED_DOT=False, **self._prologue
+            ),
+        )
 
     def matvec(self, device: Capabilities, tiling: Matvec) -> Variant:
         shader = self._shader(
@@ -172,18 +202,18 @@ class Linear(Kernel):
 
     def dispatches(self, gpu: Gpu, variant: Variant) -> list[Dispatch]:
         x, w, y = self.x, self.w, self.y
-        buffers = {"x": x.buffer, "y": y.buffer}
+        tensors = {"x": x, "y": y, "ids": self.ids, "residual": self.residual, "gain": self.norm and self.norm.gain}
+        buffers = {name: tensor.buffer for name, tensor in tensors.items() if tensor}
+        sizes = {"octs": x.octs, "y_octs": y.octs, "eps": self.norm.eps if self.norm else 0.0}
         # A token's ids are distinct, so no expert has more slots than there are tokens.
         per_matrix = self.ids.rows if self.ids else self._tokens
-        if self.ids:
-            buffers["ids"] = self.ids.buffer
         *before, main = variant.shaders
         dispatches = []
         for shader in before:
             if shader.template == "quantize":
-                buffers["x_codes"] = Buffer(gpu, x.rows * x.cols, "the quantised activations")
-                buffers["tokens"] = Buffer(gpu, x.rows * 8, "the activations' scales")
-                dispatches.append(Dispatch(gpu, shader, x.rows, buffers, octs=x.octs))
+                for name, size_bytes in (("x_codes", x.rows * x.cols), ("tokens", x.rows * 8)):
+                    buffers[name] = scratch_buffer(gpu, self.scratch, name, size_bytes, "the quantised activations")
+                dispatches.append(Dispatch(gpu, shader, x.rows, buffers, **sizes))
             else:
                 buffers["counts"] = Buffer(gpu, w.matrices * 4, "the experts' counts")
                 buffers["lists"] = Buffer(gpu, w.matrices * per_matrix * 4, "the experts' lists of tokens")
@@ -200,15 +230,18 @@ class Linear(Kernel):
                 params["tiles_across"] = ceil_div(part.rows, main["THREADS"] // main["DOWN"] * main["TN"])
                 workgroups = params["tiles_down"] * params["tiles_across"] * part.matrices
             bound = buffers | part.buffers
-            dispatches.append(Dispatch(gpu, main, workgroups, bound, octs=x.octs, y_octs=y.octs, **params))
+            dispatches.append(Dispatch(gpu, main, workgroups, bound, **sizes, **params))
         return dispatches
 
     def twin(self, sampler: Sampler) -> tuple[Kernel, Tensor]:
         y = sampler.result(self.y, *self.y.shape)
-        return Linear(sampler.random(self.x, *self.x.shape)[0], self.w, y, self.ids), y
+        residual = self.residual and sampler.random(self.y, *self.y.shape)[0]
+        return replace(self, x=sampler.random(self.x, *self.x.shape)[0], y=y, residual=residual), y
 
     def sample(self, sampler: Sampler) -> Sample:
         tokens, n, k = 5, 37, (1280 if self.w.quantized else 531)
+        if self._prologue or self._epilogue:
+            return self._fused_sample(sampler, tokens, 2 * n, k)
         x, x_values = sampler.random(self.x, tokens if self.ids else 2 * tokens, k)
         w, w_values = sampler.weights(self.w, 2, n, k)
         y = sampler.result(self.y, 2 * tokens, n)
@@ -217,3 +250,21 @@ class Linear(Kernel):
         ids = np.array([[token % 2, 1 - token % 2] for token in range(tokens)])
         right = np.einsum("tk,tsnk->tsn", x_values, w_values[ids]).reshape(-1, n)
         return Linear(x, w, y, sampler.tensor(self.ids, ids)), {y: right}
+
+    def _fused_sample(self, sampler: Sampler, tokens: int, n: int, k: int) -> Sample:
+        w, w_values = sampler.weights(self.w, n, k)
+        # Powers of two, so that what reaches the quantiser is still exact.
+        gains = np.ldexp(sampler.rng.choice([-1.0, 1.0], k), sampler.rng.integers(-1, 2, k)) if self.norm else 1.0
+        x_values = sampler.values((tokens, k)) / gains / 32
+        sample = replace(self, x=sampler.tensor(self.x, x_values), w=w, scratch=None)
+        right = x_values * gains @ w_values.T
+        if self.norm:
+            sample = replace(sample, norm=Norm(sampler.tensor(self.norm.gain, np.asarray(gains)), 1.0 / 256))
+            right /= np.sqrt(np.square(x_values).mean(axis=-1, keepdims=True) + 1.0 / 256)
+        if self.gated:
+            right = right[:, ::2] / (1 + np.exp(-right[:, ::2])) * right[:, 1::2]
+        elif self.residual:
+            residual, added = sampler.random(self.residual, tokens, n)
+            sample, right = replace(sample, residual=residual), right + added
+        sample = replace(sample, y=sampler.result(self.y, *right.shape))
+        return sample, {sample.y: right}

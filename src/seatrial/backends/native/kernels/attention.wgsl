@@ -3,9 +3,12 @@
 // Tiling: the rows of one key head are its queries times the query heads that share it. A team of LANES threads owns
 // ROWS of them, each lane with OCTS octs of the head, and takes KEYS keys a step. The included file says how the teams
 // of a workgroup divide the work and where they read keys and values.
+// With CACHED, the queries are the last keys, `position` says how many came before, there is no mask and one batch, and
+// q and y are [queries, heads, d].
 // Layout: tensor.py. Needs: subgroups if SHUFFLE > 1, and a head of at most 8 * LANES * OCTS.
 #from "macros.wgsl" import element_input, oct_input, output, team_reduce
 #set TEAMS = THREADS // LANES
+#set KEY_COUNT = "(position[0] + p.queries)" if CACHED else "p.keys"
 #set FOURS = KEYS // 4
 #include "common.wgsl"
 
@@ -32,7 +35,11 @@ struct Params {
 {{ oct_input("q", Q) }}
 {{ oct_input("k", KV) }}
 {{ oct_input("v", KV) }}
+#if CACHED
+var<storage, read> position: array<u32>;
+#else
 {{ element_input("mask", MASK) }}
+#endif
 {{ output("y", Y, 8) }}
 {{ team_reduce("team_sum", "vec4f", "a + b", THREADS, LANES, SHUFFLE) }}
 
@@ -52,16 +59,25 @@ var<private> scores: array<array<vec4f, {{ FOURS }}>, {{ ROWS }}>;
 
 fn visible_keys(row: u32) -> u32 {
     let query = min(row / p.group, p.queries - 1u);
-    return select(p.keys, max(query + 1u + p.keys, p.queries) - p.queries, p.causal != 0u);
+    return select({{ KEY_COUNT }}, max(query + 1u + {{ KEY_COUNT }}, p.queries) - p.queries, p.causal != 0u);
 }
 
-// `pair` counts batches and key heads. Past the end it gives the last row again, which is not stored.
+// Where a row of a pair is among all rows of q. `pair` counts batches and key heads.
+fn row_at(pair: u32, row: u32) -> u32 {
+#if CACHED
+    return (row / p.group * p.key_heads + pair) * p.group + row % p.group;
+#else
+    return (pair * p.group + row % p.group) * p.queries + row / p.group;
+#endif
+}
+
+// Past the end it gives the last row again, which is not stored.
 fn open_row(pair: u32, wanted: u32, lane: u32) -> Row {
     let index = min(wanted, p.group * p.queries - 1u);
     let query = index / p.group;
     let head = pair % p.key_heads * p.group + index % p.group;
     var row: Row;
-    row.at = (pair * p.group + index % p.group) * p.queries + query;
+    row.at = row_at(pair, index);
     row.mask_at = pair / p.key_heads * p.mask_batch + head * p.mask_head + query * p.mask_query;
     row.visible = visible_keys(index);
     row.top = LOWEST;
@@ -73,10 +89,12 @@ fn open_row(pair: u32, wanted: u32, lane: u32) -> Row {
     return row;
 }
 
+#if not CACHED
 fn mask_values(row_start: u32, keys: vec4u) -> vec4f {
     let at = row_start + min(keys, vec4u(p.keys - 1u)) * p.mask_key;
     return vec4f(mask_element(at.x), mask_element(at.y), mask_element(at.z), mask_element(at.w));
 }
+#endif
 
 // A step is `multiply_keys` and then `attend`, over the keys `first + u * stride`. `key_oct` and `value_oct` give their
 // octs from `source`.
@@ -98,11 +116,13 @@ fn attend(first: u32, stride: u32, source: u32, thread: u32) {
 #for r, f in grid(ROWS, FOURS)
     scores[{{ r }}][{{ f }}] = team_sum(scores[{{ r }}][{{ f }}], thread) * p.scale;
 #endfor
+#if not CACHED
     if p.masked != 0u {
 #for r, f in grid(ROWS, FOURS)
         scores[{{ r }}][{{ f }}] += mask_values(rows[{{ r }}].mask_at, keys{{ f }});
 #endfor
     }
+#endif
 #for r in range(ROWS)
     {
         var tops = vec4f(rows[{{ r }}].top);

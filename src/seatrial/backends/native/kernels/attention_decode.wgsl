@@ -21,7 +21,7 @@ fn main(place: Place) {
     let lane = place.thread % {{ LANES }}u;
     let team = place.thread / {{ LANES }}u;
     let start = split * p.split_keys;
-    let end = min(start + p.split_keys, p.keys);
+    let end = min(start + p.split_keys, {{ KEY_COUNT }});
 
     fetch_k(pair, start + team, {{ TEAMS }}u, end, lane);
     fetch_v(pair, start + team, {{ TEAMS }}u, end, lane);
@@ -65,7 +65,7 @@ fn main(place: Place) {
             total = fma(team_stats[other].y, fade, total);
             sum = add_scaled(team_sums[other * {{ HEAD }}u + oct], fade, sum);
         }
-        let at = (pair * p.group + row % p.group) * p.queries + row / p.group;
+        let at = row_at(pair, row);
         if p.splits == 1u {
             store_result(at, oct, sum, total);
         } else {

@@ -18,7 +18,7 @@ fn request(pair: u32, first: u32, thread: u32) {
         let oct = (thread + {{ load * THREADS }}u) % {{ HEAD }}u;
         k_held[{{ load }}] = k_stored();
         v_held[{{ load }}] = v_stored();
-        if key < p.keys && oct < p.octs {
+        if key < {{ KEY_COUNT }} && oct < p.octs {
             k_held[{{ load }}] = k[(pair * p.key_pitch + key) * p.octs + oct];
             v_held[{{ load }}] = v[(pair * p.key_pitch + key) * p.octs + oct];
         }
@@ -79,8 +79,8 @@ fn main(place: Place) {
     }
 #else
     for (var first = 0u; first < end; first += {{ KEYS }}u) {
-        fetch_k(pair, first, 1u, p.keys, lane);
-        fetch_v(pair, first, 1u, p.keys, lane);
+        fetch_k(pair, first, 1u, {{ KEY_COUNT }}, lane);
+        fetch_v(pair, first, 1u, {{ KEY_COUNT }}, lane);
         multiply_keys(0u);
         attend(first, 1u, 0u, place.thread);
     }

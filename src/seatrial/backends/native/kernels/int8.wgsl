@@ -55,6 +55,19 @@ fn quantize(value: Oct, token: Token) -> vec2u {
     );
 }
 
+#if NORM | default(false)
+// An RMS norm comes first. Codes do not change with a token's size, so the norm's factor goes into the scale alone.
+var<storage, read> gain: array<Oct>;
+
+fn gained(value: Oct, by: Oct) -> Oct {
+    return Oct(value[0] * by[0], value[1] * by[1]);
+}
+
+fn norm_factor(squares: f32) -> f32 {
+    return inverseSqrt(squares / f32(p.octs * 8u) + p.eps);
+}
+#endif
+
 // Two words of weights as four words of int8, in the order of two quantised octs.
 fn widen_weights(words: vec2u) -> vec4u {
     return (vec4u(words.x << 4u, words.x, words.y << 4u, words.y) & vec4u(0xf0f0f0f0u)) ^ vec4u(0x80808080u);

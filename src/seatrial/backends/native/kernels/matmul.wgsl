@@ -4,7 +4,6 @@
 // in workgroup memory, while the next ones are loaded into registers. With ROUTED, a tile's rows are the slots that
 // route.wgsl listed for one expert.
 // Layout: tensor.py and weights.py. Needs: workgroup memory for the stage, and what the included file needs.
-#from "macros.wgsl" import output
 #set ACROSS = THREADS // DOWN
 #set BM = DOWN * TM
 #set BN = ACROSS * TN
@@ -31,7 +30,8 @@ struct Params {
 var<storage, read> counts: array<u32>;
 var<storage, read> lists: array<u32>;
 #endif
-{{ output("y", Y, 4) }}
+#set RUN = 4
+#include "epilogue.wgsl"
 
 struct Tile {
     matrix: u32,  // within this part of the weights
@@ -94,7 +94,7 @@ fn main(place: Place) {
 
 #for i in range(TM)
     if top + down + {{ i * DOWN }}u < slots {
-        let row_start = slot_of(down + {{ i * DOWN }}u) * p.y_octs * 2u;
+        let row_start = slot_of(down + {{ i * DOWN }}u) * p.y_octs * RUNS_AN_OCT;
         let scale = row_scale(down + {{ i * DOWN }}u);
     #for j in range(0, TN, 4)
         store_four(row_start, (across + {{ j // 4 * ACROSS }}u) * 4u, scale * vec4f(
@@ -109,6 +109,6 @@ fn store_four(row_start: u32, tile_column: u32, value: vec4f) {
     let column = tile.left + tile_column;
     if column < p.rows {
         let inside = vec4u(0u, 1u, 2u, 3u) + column < vec4u(p.rows);
-        y_store(row_start + (p.first_row + column) / 4u, select(vec4f(), value, inside));
+        y_finish(row_start + (p.first_row + column) / 4u, select(vec4f(), value, inside));
     }
 }

@@ -4,7 +4,7 @@
 // workgroup serves one row of y (a slot) and strides over the rows of w. The loads of the next step are issued before
 // this step's sums are reduced, and the first ones before the activations are prepared.
 // Layout: tensor.py and weights.py. Needs: subgroups if SHUFFLE > 1, and what the included file needs.
-#from "macros.wgsl" import output, team_reduce
+#from "macros.wgsl" import team_reduce
 #include "common.wgsl"
 #include "weights.wgsl"
 #include "matvec_int8.wgsl" if FORMAT == "8da4w" else "matvec_float.wgsl"
@@ -23,12 +23,16 @@ struct Params {
     matrices: u32,
     first_row: u32,
     rows: u32,
+#if NORM | default(false)
+    eps: f32,
+#endif
 }
 
 #if ROUTED
 var<storage, read> ids: array<u32>;
 #endif
-{{ output("y", Y, 2) }}
+#set RUN = 2
+#include "epilogue.wgsl"
 {{ team_reduce("team_sum", "vec2f", "a + b", THREADS, LANES, SHUFFLE) }}
 
 const TILE = {{ THREADS // LANES * ROWS }}u;
@@ -89,7 +93,7 @@ fn main(place: Place) {
             let pair = finish(team_sum(vec2f(sums[{{ r }}], sums[{{ r + 1 }}]), place.thread));
             if lane == 0u && row + {{ r }}u < p.rows {
                 let second = select(0.0, pair.y, row + {{ r + 1 }}u < p.rows);
-                y_store(slot * p.y_octs * 4u + (p.first_row + row + {{ r }}u) / 2u, vec2f(pair.x, second));
+                y_finish(slot * p.y_octs * RUNS_AN_OCT + (p.first_row + row + {{ r }}u) / 2u, vec2f(pair.x, second));
             }
         }
 #endfor

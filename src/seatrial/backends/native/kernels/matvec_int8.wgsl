@@ -2,6 +2,7 @@
 //
 // With FUSED_K, each workgroup quantises the token itself while its first weights are on their way, which saves a
 // dispatch. That needs FUSED_K bytes of workgroup memory, and k no larger. Otherwise quantize.wgsl has run before.
+// NORM needs x in f32.
 #from "macros.wgsl" import oct_input, team_reduce
 #include "int8.wgsl"
 
@@ -16,14 +17,32 @@ var<private> token: Token;
 // Plane j holds oct j of every block, so that neighbouring lanes read neighbouring words.
 var<workgroup> x_codes: array<vec2u, {{ 4 * PLANE }}>;
 var<private> x_held: array<x_stored, {{ HELD }}>;
+#set NORMED = NORM | default(false)
+#if NORMED
+{{ team_reduce("row_squares", "f32", "a + b", THREADS, THREADS, RANGE_SHUFFLE, once=true) }}
+var<private> gain_held: array<Oct, {{ HELD }}>;
+#endif
 
 fn request_x(row: u32, thread: u32) {
 #for h in range(HELD)
     x_held[{{ h }}] = x[row * p.octs + min(thread + {{ h * THREADS }}u, p.octs - 1u)];
+    #if NORMED
+    gain_held[{{ h }}] = gain[min(thread + {{ h * THREADS }}u, p.octs - 1u)];
+    #endif
 #endfor
 }
 
 fn prepare_x(row: u32, thread: u32) {
+#if NORMED
+    var squares = 0.0;
+    #for h in range(HELD)
+    if thread + {{ h * THREADS }}u < p.octs {
+        squares = add_oct_dot(x_held[{{ h }}], x_held[{{ h }}], squares);
+    }
+    x_held[{{ h }}] = gained(x_held[{{ h }}], gain_held[{{ h }}]);
+    #endfor
+    let factor = norm_factor(row_squares(squares, thread));
+#endif
     var range = EMPTY_RANGE;
 #for h in range(HELD)
     range = widen_range(range, x_widen(x_held[{{ h }}]));
@@ -35,6 +54,9 @@ fn prepare_x(row: u32, thread: u32) {
         x_codes[at] = quantize(x_widen(x_held[{{ h }}]), token);
     }
 #endfor
+#if NORMED
+    token.scale *= factor;
+#endif
     workgroupBarrier();
 }
 

@@ -1,0 +1,68 @@
+"""The buffers of `native`'s decoder, from a model's shape alone. It touches no device, so `preflight` can use it."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from seatrial.models.architecture import Architecture
+
+PROMPT_CHUNK = 512
+"""The most tokens that go through the layers at once."""
+ATTENTION_PARTS = 4096
+"""The most partial results that split attention leaves."""
+# Bits a weight, as weights.py packs them.
+WEIGHT_BITS = {
+    **{"f32": 32, "f16": 16, "bf16": 16},
+    **{"8da4w": 4.5, "q4_0": 4.5, "iq4_nl": 4.5, "q4_k": 4.5, "q6_k": 6.625, "q8_0": 8.5},
+}
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Bytes by name. A weight matrix over the buffer limit is split, and no other buffer can be."""
+
+    weights: dict[str, int]
+    cache: dict[str, int]
+    compute: dict[str, int]
+
+    @property
+    def total_bytes(self) -> int:
+        return sum(sum(group.values()) for group in (self.weights, self.cache, self.compute))
+
+
+def compute_buffers(shape: Architecture, context: int, chunk: int, int8: bool) -> dict[str, int]:
+    """All but the weights and the cache. Activations are f32, with rows padded to eight elements."""
+    width, hidden, d = (math.ceil(size / 8) * 32 for size in (shape.width, shape.hidden, shape.head_dim))
+    each_token = {
+        **{"ids": 4, "stream": width, "attended_stream": width, "hidden": hidden},
+        **{"qkv": (shape.heads + 2 * shape.kv_heads) * d, "q": shape.heads * d, "attended": shape.heads * d},
+        **({"x_codes": max(width, hidden, shape.heads * d) // 4, "tokens": 8} if int8 else {"normed": width}),
+    }
+    return {name: size * chunk for name, size in each_token.items()} | {
+        **{"position": 4, "counting": 4 * context, "turns": context * d, "last_row": 4, "last": width},
+        **{"logits": math.ceil(shape.vocabulary / 8) * 32},
+        **{"partial_sums": ATTENTION_PARTS * d, "partial_stats": ATTENTION_PARTS * 8},
+    }
+
+
+def chunk_tokens(shape: Architecture, context: int, buffer_bytes: int | None) -> int:
+    chunk, widest = (
+        min(PROMPT_CHUNK, context),
+        4 * max(shape.hidden, (shape.heads + 2 * shape.kv_heads) * shape.head_dim),
+    )
+    while buffer_bytes and chunk > 1 and chunk * widest + 1024 > buffer_bytes:
+        chunk //= 2
+    return chunk
+
+
+def footprint(
+    shape: Architecture, format_of: Callable[[str], str], context: int, buffer_bytes: int | None = None
+) -> Footprint:
+    """`format_of` gives each matrix's format, which must be a key of WEIGHT_BITS."""
+    shapes = shape.shapes()
+    bits = {name: WEIGHT_BITS[format_of(name)] if len(size) == 2 else 32 for name, size in shapes.items()}
+    weights = {name: math.ceil(math.prod(shapes[name]) * bits[name] / 8) for name in shapes}
+    each = shape.kv_heads * context * shape.head_dim * 2
+    cache = {f"{kind} of layer {layer}": each for layer in range(shape.layers) for kind in ("keys", "values")}
+    int8 = format_of(shape.output) == "8da4w"
+    return Footprint(weights, cache, compute_buffers(shape, context, chunk_tokens(shape, context, buffer_bytes), int8))

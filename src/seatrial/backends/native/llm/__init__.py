@@ -1,0 +1,134 @@
+"""A whole model on `native`: prompts in chunks, and decoding in which the GPU feeds itself."""
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from seatrial.backends.engine import Engine
+from seatrial.backends.native.dispatch import Dispatch, record_pass, submit
+from seatrial.backends.native.families.attention import LARGEST_HEAD
+from seatrial.backends.native.library import Library
+from seatrial.backends.native.llm.decoder import Decoder, Step
+from seatrial.backends.native.llm.readback import Readback, drain
+from seatrial.backends.native.llm.weights import require_kernels
+from seatrial.backends.native.shader import power_of_two
+from seatrial.core.errors import Unsupported, unknown_name
+from seatrial.core.numerics import Numerics
+from seatrial.models.model import Model
+
+if TYPE_CHECKING:
+    from seatrial.backends.native.backend import NativeBackend
+
+# Attention's grid is planned for a cache this long, and then for each doubling.
+_FEWEST_KEYS = 256
+_MOST_STEPS = 64
+
+
+def open_engine(backend: "NativeBackend", model: Model, context_tokens: int) -> Engine:
+    require_kernels(model)
+    if model.architecture.head_dim > LARGEST_HEAD:
+        raise Unsupported(f"native's attention takes heads of up to {LARGEST_HEAD}")
+    if (ahead := backend.context.options.get("ahead", "on")) not in ("on", "off"):
+        raise unknown_name("value of ahead", ahead, ("on", "off"))
+    return NativeEngine(backend.library, model, context_tokens, ahead == "on")
+
+
+class NativeEngine(Engine):
+    """With `ahead`, a step is queued before the token of the one before has been read."""
+
+    def __init__(self, library: Library, model: Model, context_tokens: int, ahead: bool) -> None:
+        super().__init__()
+        self._library, self._gpu, self._model = library, library.gpu, model
+        self._context, self._ahead = context_tokens, ahead
+        self._steps: dict[tuple[int, int], Step] = {}
+        self._readbacks: list[Readback] = []
+        self._length = self._held_before = self._peak_bytes = 0
+        int8 = model.quant == "8da4w"
+        self.numerics = Numerics(operands="int8_token" if int8 else "f32", cache="f16")
+        self.kernels = "int8 by int4 products" if int8 else "weights widened in registers, float32 products"
+        self.details["queued_ahead"] = int(ahead)
+
+    def load(self) -> None:
+        self._held_before = self._gpu.held_bytes
+        self._decoder = Decoder(self._library, self._model, self._context)
+        self._readbacks = [Readback(self._gpu), Readback(self._gpu)]
+        self._gpu.wait()
+
+    def _step(self, tokens: int, length: int) -> Step:
+        """For that many tokens after `length` others."""
+        if length + tokens > self._context:
+            raise ValueError(f"the cache has room for {self._context} tokens, and not for {length + tokens}")
+        key = tokens, min(max(power_of_two(length + tokens), _FEWEST_KEYS), self._context)
+        if key not in self._steps:
+            if len(self._steps) >= _MOST_STEPS:
+                del self._steps[next(iter(self._steps))]
+            self._steps[key] = step = self._decoder.step(*key)
+            self._peak_bytes = max(self._peak_bytes, self._gpu.held_bytes - self._held_before)
+            choices = self._decoder.choices
+            self.details["variants"] = {role: choice.variant for role, choice in choices.items()}
+            self.details["set_aside"] = {role: c.set_aside for role, c in choices.items() if c.set_aside}
+            if tokens == 1:
+                self.metrics["step_dispatches"] = sum(map(len, step.layers)) + len(step.pick)
+        return self._steps[key]
+
+    def _encode(self, dispatches: list[Dispatch], position: int, readback: Readback) -> Any:
+        buffers, encoder = self._decoder.buffers, self._gpu.device.create_command_encoder()
+        encoder.copy_buffer_to_buffer(buffers["counting"].handle, 4 * position, buffers["position"].handle, 0, 4)
+        (self._gpu.recorder or record_pass)(encoder, dispatches)
+        return readback.encode(encoder, buffers["ids"])
+
+    def _write(self, name: str, values: Sequence[int]) -> None:
+        self._gpu.write(self._decoder.buffers[name], np.array(values, np.uint32))
+
+    def feed(self, tokens: Sequence[int]) -> int:
+        if len(tokens) == 1:
+            return next(self.generate(tokens[0], 1))
+        drain(self._readbacks)
+        for first in range(0, len(tokens), self._decoder.chunk):
+            chunk = tokens[first : first + self._decoder.chunk]
+            step = self._step(len(chunk), self._length)
+            for name, values in (("ids", chunk), ("position", [self._length]), ("last_row", [len(chunk) - 1])):
+                self._write(name, values)
+            # A submission for each layer starts the GPU early, and keeps a slow one under its driver's timeout.
+            for dispatches in step.layers:
+                submit(self._gpu, dispatches)
+            self._length += len(chunk)
+        self._readbacks[0].submit(self._encode(step.pick, 0, self._readbacks[0]))
+        return self._readbacks[0].read()
+
+    def generate(self, token: int, count: int) -> Iterator[int]:
+        """The host encodes each step while the GPU runs the one before."""
+        drain(self._readbacks)
+        self._write("ids", [token])
+        for index in range(count):
+            this, earlier = self._readbacks[index % 2], self._readbacks[1 - index % 2]
+            step = self._step(1, self._length)
+            commands = self._encode([d for part in (*step.layers, step.pick) for d in part], self._length, this)
+            if earlier.pending and not self._ahead:
+                yield earlier.read()
+            this.submit(commands)
+            self._length += 1
+            if earlier.pending:
+                yield earlier.read()
+        if count:
+            yield this.read()
+
+    def logits(self) -> np.ndarray:
+        return self._decoder.tensor("logits", self._model.architecture.vocabulary).download(self._gpu)
+
+    def reset(self) -> None:
+        drain(self._readbacks)
+        self._length = 0
+
+    def device_bytes(self) -> int:
+        return self._peak_bytes
+
+    def weight_bytes(self) -> int:
+        return self._decoder.weights.step_bytes
+
+    def close(self) -> None:
+        drain(self._readbacks)
+        self._steps.clear()
+        vars(self).pop("_decoder", None)
+        self._gpu.wait()

@@ -1,0 +1,115 @@
+"""One step of a decoder as a list of dispatches.
+
+A step reads its tokens and its position from buffers, and leaves the next token where the next step reads it. So one
+list serves many steps, and the host is not needed between two of them. At 8da4w a layer is six dispatches.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from seatrial.backends.native.dispatch import Dispatch
+from seatrial.backends.native.families.attention import Attention
+from seatrial.backends.native.families.heads import Heads, turns_of
+from seatrial.backends.native.families.linear import Linear, Norm
+from seatrial.backends.native.families.movement import Gather
+from seatrial.backends.native.families.rows import Largest, Normalize
+from seatrial.backends.native.footprint import chunk_tokens, compute_buffers, footprint
+from seatrial.backends.native.gpu import Buffer
+from seatrial.backends.native.kernel import Kernel
+from seatrial.backends.native.library import Choice, Library
+from seatrial.backends.native.llm.weights import ModelWeights
+from seatrial.backends.native.tensor import Tensor
+from seatrial.backends.native.weights import Weights
+from seatrial.models.model import Model
+
+Labelled = Iterator[tuple[str, Kernel]]
+
+
+@dataclass(frozen=True)
+class Step:
+    layers: list[list[Dispatch]]
+    """The embedding goes with the first."""
+    pick: list[Dispatch]
+    """From the last token's state to its logits and the likeliest next token."""
+
+
+class Decoder:
+    def __init__(self, library: Library, model: Model, context: int) -> None:
+        gpu, shape = library.gpu, model.architecture
+        self._library, self._shape, self.context = library, shape, context
+        limit = gpu.capabilities.tensor_bytes
+        needs = footprint(shape, model.format, context, limit)
+        for what, size_bytes in (needs.cache | needs.compute).items():
+            gpu.require(size_bytes, f"the buffer for {what}")
+        gpu.require_room(needs.total_bytes, "this model")
+        self.chunk, self._int8 = chunk_tokens(shape, context, limit), model.quant == "8da4w"
+        sizes = compute_buffers(shape, context, self.chunk, self._int8)
+        self.buffers = {name: Buffer(gpu, size, f"the buffer for {name}") for name, size in sizes.items()}
+        gpu.write(self.buffers["turns"], turns_of(shape.frequencies(), context))
+        gpu.write(self.buffers["counting"], np.arange(context, dtype=np.uint32))
+        cache = (1, shape.kv_heads, context, shape.head_dim)
+        self._caches = [[Tensor.zeros(gpu, cache, "f16") for _ in "kv"] for _ in range(shape.layers)]
+        self.weights = ModelWeights.upload(gpu, model)
+        self.choices: dict[str, Choice] = {}
+        """The latest for each role, in decoding and in a prompt."""
+
+    def tensor(self, name: str, *shape: int, dtype: str = "f32") -> Tensor:
+        """The start of a buffer, which has room for a whole chunk of tokens."""
+        return Tensor(self.buffers[name], shape, dtype)
+
+    def step(self, tokens: int, keys: int) -> Step:
+        """For that many new tokens, after which the cache holds at most `keys`.
+
+        Tuning runs kernels on the real buffers. It leaves the cache and the tokens alone, so it is safe between steps.
+        """
+        self._library.gpu.write(self.buffers["position"], np.array([keys - tokens], np.uint32))
+        layers = [self._dispatches(self._layer(layer, tokens, keys), tokens) for layer in range(self._shape.layers)]
+        return Step(layers, self._dispatches(self._pick(tokens), tokens))
+
+    def _dispatches(self, kernels: Labelled, tokens: int) -> list[Dispatch]:
+        dispatches = []
+        for label, kernel in kernels:
+            self.choices[f"{'decode' if tokens == 1 else 'prefill'} {label}"] = choice = self._library.choose(kernel)
+            for dispatch in choice.dispatches:
+                dispatch.label = label
+                dispatches.append(dispatch)
+        return dispatches
+
+    def _layer(self, index: int, tokens: int, keys: int) -> Labelled:
+        shape, layer, (k, v) = self._shape, self.weights.layers[index], self._caches[index]
+        d, position = shape.head_dim, self.tensor("position", 1, dtype="i32")
+        stream, after = (self.tensor(name, tokens, shape.width) for name in ("stream", "attended_stream"))
+        q, attended = (self.tensor(name, tokens, shape.heads, d) for name in ("q", "attended"))
+        qkv = self.tensor("qkv", tokens, (shape.heads + 2 * shape.kv_heads) * d)
+        hidden, turns = self.tensor("hidden", tokens, shape.hidden), self.tensor("turns", self.context, d)
+        if index == 0:
+            yield "embedding", Gather(self.weights.embedding, self.tensor("ids", tokens, dtype="i32"), stream)
+        yield from self._normed_product("qkv", stream, layer.attention_gain, layer.qkv, qkv)
+        yield "rope and cache", Heads(qkv, position, turns, q, k, v, layer.bias, layer.head_gains, shape.eps)
+        yield "attention", Attention(q, k, v, None, True, d**-0.5, attended, keys, position, self.buffers)
+        merged = self.tensor("attended", tokens, shape.heads * d)
+        yield "attention out", Linear(merged, layer.attention_out, after, residual=stream, scratch=self.buffers)
+        yield from self._normed_product("gate and up", after, layer.feed_forward_gain, [layer.gate_up], hidden, True)
+        yield "down", Linear(hidden, layer.down, stream, residual=after, scratch=self.buffers)
+
+    def _pick(self, tokens: int) -> Labelled:
+        shape, weights = self._shape, self.weights
+        last, logits = self.tensor("stream", 1, shape.width), self.tensor("logits", 1, shape.vocabulary)
+        if tokens > 1:
+            states, last = self.tensor("stream", 1, tokens, shape.width), self.tensor("last", 1, shape.width)
+            yield "last token", Gather(Weights.of_tensor(states), self.tensor("last_row", 1, dtype="i32"), last)
+        yield from self._normed_product("logits", last, weights.final_gain, [weights.output], logits)
+        yield "argmax", Largest(logits, self.tensor("ids", 1, 1, dtype="i32"))
+
+    def _normed_product(
+        self, label: str, x: Tensor, gain: Tensor, matrices: list[Weights], y: Tensor, gated: bool = False
+    ) -> Labelled:
+        """8da4w's quantiser reads the whole token anyway, so it takes the norm too."""
+        norm = Norm(gain, self._shape.eps) if self._int8 else None
+        if norm is None:
+            source, x = x, self.tensor("normed", *x.shape)
+            yield "norm", Normalize(source, x, gain, eps=self._shape.eps)
+        for weights in matrices:
+            yield label, Linear(x, weights, y, norm=norm, gated=gated, scratch=self.buffers)

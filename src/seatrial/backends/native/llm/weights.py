@@ -1,0 +1,114 @@
+"""A model's weights on the device, joined so that a layer takes four products."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+
+import numpy as np
+
+from seatrial.backends.native.footprint import WEIGHT_BITS
+from seatrial.backends.native.gpu import Gpu
+from seatrial.backends.native.tensor import OCT, Tensor
+from seatrial.backends.native.weights import Weights
+from seatrial.core.errors import Unsupported
+from seatrial.models.architecture import EMBEDDING, FINAL_NORM, layer_tensor
+from seatrial.models.checkpoints import Weight
+from seatrial.models.model import Model, floats
+from seatrial.quant.tensor import Quantized
+
+
+def require_kernels(model: Model) -> None:
+    shape, advice = model.architecture, "--quant converts it"
+    if lacking := [format for format in model.formats if format not in WEIGHT_BITS]:
+        raise Unsupported(f"native has no kernel for {' or '.join(lacking)} weights; {advice}")
+    if shape.head_dim % OCT:
+        raise Unsupported(f"native's decoder takes heads in multiples of {OCT}, and this one has {shape.head_dim}")
+    for layer in range(shape.layers):
+        if len({model.format(layer_tensor(layer, f"mlp.{name}_proj")) for name in ("gate", "up")}) > 1:
+            raise Unsupported(f"layer {layer} has its gate and up matrices in different formats; {advice}")
+
+
+def _joined(parts: Sequence[Weight], alternate: bool = False) -> Weight:
+    """The rows of several matrices, one matrix after another or one row from each in turn."""
+
+    def join(arrays: Sequence[np.ndarray]) -> np.ndarray:
+        return np.stack(arrays, axis=1).reshape(-1, arrays[0].shape[1]) if alternate else np.concatenate(arrays)
+
+    if len(parts) == 1:
+        return parts[0]
+    if not (quantized := [part for part in parts if isinstance(part, Quantized)]):
+        return join([part for part in parts if isinstance(part, np.ndarray)])
+    first, data = quantized[0], join([part.data for part in quantized])
+    scales = None if first.scales is None else join([part.scales for part in quantized])
+    return replace(first, shape=(len(data), first.shape[1]), data=data, scales=scales)
+
+
+def _upload(gpu: Gpu, weight: Weight) -> Weights:
+    weights = Weights.upload(gpu, weight, "f16")
+    # The queue holds a copy of each upload until it is next submitted.
+    gpu.wait()
+    return weights
+
+
+@dataclass(frozen=True)
+class Layer:
+    attention_gain: Tensor
+    qkv: list[Weights]
+    """One, unless a GGUF file mixes formats. Each part knows its first column in the one result."""
+    bias: Tensor | None
+    head_gains: Tensor | None
+    attention_out: Weights
+    feed_forward_gain: Tensor
+    gate_up: Weights
+    down: Weights
+
+    @classmethod
+    def upload(cls, gpu: Gpu, model: Model, layer: int) -> "Layer":
+        def matrix(*parts: str, alternate: bool = False) -> Weights:
+            return _upload(gpu, _joined([model.weight(layer_tensor(layer, part)) for part in parts], alternate))
+
+        def vector(*parts: str, kind: str = "weight") -> Tensor:
+            vectors = [floats(model.weight(layer_tensor(layer, part, kind))) for part in parts]
+            return Tensor.upload(gpu, np.concatenate(vectors))
+
+        shape, qkv, column = model.architecture, [], 0
+        projections = [f"self_attn.{name}_proj" for name in "qkv"]
+        for _, alike in groupby(projections, lambda part: model.format(layer_tensor(layer, part))):
+            weights = matrix(*alike)
+            parts = tuple(replace(part, first_row=column + part.first_row) for part in weights.parts)
+            qkv.append(replace(weights, parts=parts))
+            column += weights.n
+        return cls(
+            attention_gain=vector("input_layernorm"),
+            qkv=qkv,
+            bias=vector(*projections, kind="bias") if shape.qkv_bias else None,
+            head_gains=vector("self_attn.q_norm", "self_attn.k_norm") if shape.qk_norm else None,
+            attention_out=matrix("self_attn.o_proj"),
+            feed_forward_gain=vector("post_attention_layernorm"),
+            gate_up=matrix("mlp.gate_proj", "mlp.up_proj", alternate=True),
+            down=matrix("mlp.down_proj"),
+        )
+
+
+@dataclass(frozen=True)
+class ModelWeights:
+    embedding: Weights
+    layers: list[Layer]
+    final_gain: Tensor
+    output: Weights
+
+    @classmethod
+    def upload(cls, gpu: Gpu, model: Model) -> "ModelWeights":
+        def table(name: str) -> Weights:
+            return _upload(gpu, _joined(list(model.in_pieces(name, lambda rows: model.weight(name, rows)))))
+
+        shape, embedding = model.architecture, table(EMBEDDING)
+        layers = [Layer.upload(gpu, model, layer) for layer in range(shape.layers)]
+        gain = Tensor.upload(gpu, floats(model.weight(FINAL_NORM)))
+        return cls(embedding, layers, gain, embedding if shape.tied else table(shape.output))
+
+    @property
+    def step_bytes(self) -> int:
+        """The matrices that one step reads."""
+        layers = (w for layer in self.layers for w in (*layer.qkv, layer.attention_out, layer.gate_up, layer.down))
+        return sum(weights.size_bytes for weights in (*layers, self.output))
