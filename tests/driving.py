@@ -13,7 +13,7 @@ import numpy as np
 from seatrial.backends.base import Context
 from seatrial.backends.kernel_file import KernelFile
 from seatrial.ops import parse_case
-from seatrial.runner.worker import TRIALS
+from seatrial.runner.worker import trial_named
 from seatrial.trials.rig import Rig
 
 COMMAND = [sys.executable, "-m", "seatrial"]
@@ -74,4 +74,4 @@ def rig_for(backend, **settings):
 def trial(rig, case, name="check"):
     """The last Record of one trial."""
     with np.errstate(all="ignore"):
-        return list(TRIALS[name](rig, parse_case(case)))[-1]
+        return list(trial_named(name)(rig, parse_case(case)))[-1]

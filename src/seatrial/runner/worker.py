@@ -1,6 +1,7 @@
 """The worker process: starts one backend, and runs the jobs that it is sent."""
 
 import sys
+from collections.abc import Callable, Iterator
 from importlib import import_module
 from importlib.metadata import EntryPoint
 from pathlib import Path
@@ -46,6 +47,10 @@ TRIALS = {
 _WITHOUT_A_CASE = ("llm", "trace_step", "preflight")
 
 
+def trial_named(name: str) -> Callable[..., Iterator[Record]]:
+    return getattr(import_module(f"seatrial.{TRIALS[name]}"), name)
+
+
 def _plain(value: Any) -> Any:
     """Backends put NumPy's numbers and the like into `details`."""
     return value.tolist() if isinstance(value, np.generic | np.ndarray) else str(value)
@@ -79,7 +84,7 @@ class Worker:
                 self.send(Refused(str(error)))
 
     def _run(self, rig: Rig, job: Job) -> None:
-        trial = getattr(import_module(f"seatrial.{TRIALS[job.trial]}"), job.trial)
+        trial = trial_named(job.trial)
         case = parse_case(job.case) if job.case and job.trial not in _WITHOUT_A_CASE else None
         failed = lost = False
         for record in trial(rig, case, **job.options):
