@@ -4,18 +4,22 @@ from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from seatrial.backends import host
 from seatrial.backends.base import Backend, Call, Task
+from seatrial.backends.tracing import Tracer
 from seatrial.core.arithmetic import Arithmetic
 from seatrial.core.case import Case
 from seatrial.core.dtypes import bits_of
 from seatrial.core.errors import Unsupported
 from seatrial.core.storage import Storage
 from seatrial.quant.tensor import Quantized
+
+if TYPE_CHECKING:
+    from seatrial.backends.engine import Engine
 
 _COMPARED_AT_ONCE = 1 << 26
 _LARGEST_POISONED_BYTES = 1 << 28
@@ -70,6 +74,13 @@ class ArrayBackend(Backend):
 
     def call(self, kernel: Kernel, task: Task) -> "ArrayCall":
         return ArrayCall(self, kernel, task)
+
+    def tracer(self) -> Tracer:
+        """The framework's profiler sees all that the framework does, so one serves for cases and for models."""
+        return Tracer()
+
+    def engine_tracer(self, engine: "Engine") -> Tracer:
+        return self.tracer()
 
     def repro_prelude(self) -> str | None:
         """The imports, `upload` and `download` of a repro script."""
@@ -189,6 +200,9 @@ class ArrayCall(Call):
                 return False
         self._bind()
         return True
+
+    def tracer(self) -> Tracer:
+        return self.backend.tracer()
 
     @property
     def input_bytes(self) -> int:

@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 
 from seatrial.backends import host
+from seatrial.backends.tracing import Tracer
 from seatrial.core.arithmetic import Arithmetic
 from seatrial.core.case import Case
 from seatrial.core.errors import Unsupported
@@ -132,6 +133,10 @@ class Call(ABC):
         """The most memory that one call holds, its inputs and results included."""
         return None
 
+    def tracer(self) -> Tracer:
+        """What `trace` sees inside this call with."""
+        return Tracer()
+
     def close(self) -> None:  # noqa: B027
         """Frees the device memory."""
 
@@ -170,6 +175,10 @@ class Backend(ABC):
     def program_engine(self, program: Path, context_tokens: int) -> "Engine":
         """The same for a `.pte` file."""
         raise Unsupported("a .pte file runs on --backend executorch alone")
+
+    def engine_tracer(self, engine: "Engine") -> Tracer:
+        """What `trace` sees inside one of its engines with."""
+        return Tracer()
 
     def devices(self) -> list[str]:
         """The devices that `run` and `devices` try when no backend is named. Empty means the bare name."""

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from seatrial import __version__
-from seatrial.cli import llm, logs, preflight, results, trials
+from seatrial.cli import llm, logs, preflight, results, trace, trials
 from seatrial.core.errors import UsageError
 
 app = typer.Typer(
@@ -26,6 +26,7 @@ app.command()(trials.check)
 app.command()(trials.bench)
 app.command()(llm.llm)
 app.command()(preflight.preflight)
+app.command(context_settings={"allow_interspersed_args": False})(trace.trace)
 app.command(context_settings={"allow_interspersed_args": False})(logs.watch)
 app.command()(logs.triage)
 app.command()(results.compare)

@@ -14,14 +14,14 @@ from markupsafe import Markup
 from seatrial.core import units
 from seatrial.core.record import Status
 from seatrial.core.text import printable
-from seatrial.report import charts, evidence
+from seatrial.report import charts, evidence, timeline
 from seatrial.report.destination import replacing
 from seatrial.report.digest import Digest
 from seatrial.report.rows import Rows
 from seatrial.report.sections import Sections
 from seatrial.report.speed import Speed
 from seatrial.report.support import Support
-from seatrial.results.compare import measures
+from seatrial.results.compare import kernels, measures
 from seatrial.results.folder import Run
 
 _PAGE = Path(__file__).parent / "page"
@@ -37,7 +37,8 @@ def write_html(runs: Sequence[Run], path: Path) -> None:
         for run in runs:
             for record in run.records():
                 digest.add(run, record)
-                for collector in (support, speed, sections, rows):
+                sections.add(record, run)
+                for collector in (support, speed, rows):
                     collector.add(record)
                 choices["backends"].add(record.backend)
                 choices["ops"].add(record.op or record.model)
@@ -77,6 +78,7 @@ def _templates() -> Environment:
         "tone": lambda status: "bad" if status.failed else _TONES.get(status, "none"),
         "number": "{:,}".format,
         "plural": units.plural,
+        "duration": units.duration,
         "words": lambda name: str(name).replace("_", " "),
         "quantity": measures.quantity,
         "signed": measures.signed,
@@ -88,7 +90,8 @@ def _templates() -> Environment:
         "Status": Status,
         "geometry": charts,
         "spell": measures.spell,
-        "measured": measures.measured,
+        "timeline": timeline,
+        "kernel_changes": kernels.kernel_changes,
         "changes_in": measures.changes_in,
         "error_map": evidence.error_map,
     }

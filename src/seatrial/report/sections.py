@@ -1,13 +1,44 @@
-"""Keeps the Records that get a table of their own: comparisons, trends, models and devices."""
+"""Keeps the Records that get a table of their own: comparisons, trends, models, fits, traces and devices."""
 
 import heapq
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
 from itertools import count
 
 from seatrial.core.record import Record, Status
-from seatrial.results.compare.measures import changes_in, measured
+from seatrial.core.units import duration, figure, size
+from seatrial.results.compare.measures import changes_in, is_right, measured, quantity, spell
+from seatrial.results.folder import Run
+from seatrial.results.traces import Traced, traced
 
 TABLE_LIMIT = 150
+TRACE_LIMIT = 24
+
+Columns = dict[str, tuple[str, Callable[[float], str]]]
+"""By a metric's name: its heading, and how it is spelled."""
+_SPEED: Columns = {
+    "decode_tok_s": ("Decode", lambda rate: spell("tok_s", rate)),
+    "prefill_tok_s": ("Prefill", lambda rate: spell("tok_s", rate)),
+    "first_token_us": ("First token", duration),
+    "load_us": ("Load", duration),
+    "peak_host_bytes": ("Host", size),
+    "peak_device_bytes": ("Device", size),
+}
+_QUALITY: Columns = {
+    "perplexity": ("Perplexity", figure),
+    "kl_nats": ("KL", "{:.2g}".format),
+    "top1_agreement": ("Top-1", "{:.0%}".format),
+}
+_FIT: Columns = {
+    "registers": ("Registers", figure),
+    "spill_bytes": ("Spills", size),
+    "threads": ("Threads", figure),
+    "occupancy_percent": ("Occupancy", "{:.0f}%".format),
+    "required_bytes": ("Needs", size),
+    "limit_bytes": ("Limit", size),
+    "longest_context_tokens": ("Longest context", "{:,.0f}".format),
+}
 _MODEL_COLUMNS = 7
 
 
@@ -41,26 +72,68 @@ def _urgency(record: Record) -> int:
     return 1 if record.kind == "compare" else -1
 
 
+@dataclass
+class Table:
+    """Records under the headings that any of them has a figure for."""
+
+    headings: list[str]
+    rows: list[tuple[Record, list[str]]]
+
+    @classmethod
+    def of(cls, records: list[Record], columns: Columns, figures: Callable[[Record], dict[str, float]]) -> "Table":
+        found = [(record, figures(record)) for record in records]
+        used = {name: column for name, column in columns.items() if any(name in each for _, each in found)}
+        rows = [(r, [write(each[n]) if n in each else "" for n, (_, write) in used.items()]) for r, each in found]
+        return cls([heading for heading, _ in used.values()], rows)
+
+
+def _model_figures(record: Record) -> dict[str, float]:
+    """A result that is not right has its quality alone, lest it be ranked."""
+    return {name: value for name, value in record.metrics.items() if is_right(record.status) or name in _QUALITY}
+
+
 class Sections:
     def __init__(self) -> None:
         self.comparisons = Shortlist()
         self.trends = Shortlist()
         self.models = Shortlist()
+        self.fits = Shortlist()
+        self.traces: list[tuple[Run | None, Record, Traced]] = []
+        self.trace_count = 0
         self.devices: dict[tuple[str | None, ...], Record] = {}
 
-    def add(self, record: Record) -> None:
+    def add(self, record: Record, run: Run | None = None) -> None:
         if record.kind == "compare" and ("trend" in record.details or "flips" in record.details):
             self.trends.add(record)
         elif record.kind == "compare":
             self.comparisons.add(record, abs(record.metrics.get("change_percent", 0)))
         elif record.kind == "llm":
             self.models.add(record)
+        elif record.kind == "preflight":
+            self.fits.add(record)
+        elif found := traced(record):
+            self.trace_count += 1
+            self.traces += [(run, record, found)] * (len(self.traces) < TRACE_LIMIT)
         elif record.kind == "device" and len(self.devices) < TABLE_LIMIT:
             self.devices[record.backend, record.device, record.target, record.status] = record
 
     @property
-    def model_columns(self) -> list[str]:
-        return list(dict.fromkeys(name for record in self.models for name in measured(record)))[:_MODEL_COLUMNS]
+    def model_table(self) -> Table:
+        """By model and case, and within those the fastest first. Other tools' logs bring metrics of their own."""
+        columns = dict(_SPEED)
+        for record in (record for record in self.models if "arithmetic" not in record.details):
+            columns |= {n: (quantity(n).capitalize(), partial(spell, n)) for n in measured(record) if n not in columns}
+        present = [name for name in columns if any(name in _model_figures(record) for record in self.models)]
+        ranked = sorted(
+            self.models,
+            key=lambda r: (r.model or "", r.case or "", -_model_figures(r).get("decode_tok_s", 0), not r.status.judged),
+        )
+        return Table.of(ranked, {name: columns[name] for name in present[:_MODEL_COLUMNS]} | _QUALITY, _model_figures)
+
+    @property
+    def fit_table(self) -> Table:
+        """The failures first."""
+        return Table.of(list(self.fits), _FIT, lambda record: record.metrics)
 
     @property
     def reach_percent(self) -> float:

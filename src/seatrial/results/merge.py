@@ -10,7 +10,7 @@ from seatrial.core.errors import UsageError
 from seatrial.core.record import Record
 from seatrial.results.folder import Run, RunWriter
 
-FILE_KEYS = ("log", "repro")
+FILE_KEYS = ("log", "repro", "trace_file", "gputrace")
 """The keys of `details` that hold a path in the run folder."""
 
 

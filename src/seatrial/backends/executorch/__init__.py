@@ -12,6 +12,7 @@ from seatrial.backends.base import Backend, Call, Context, Device, Feature, Task
 from seatrial.backends.executorch.arithmetic import declare
 from seatrial.backends.executorch.cache import Export, ExportCache, default_folder
 from seatrial.backends.executorch.delegates import DELEGATES
+from seatrial.backends.tracing import Tracer
 from seatrial.core.case import Case
 from seatrial.core.errors import NotInstalled, Unsupported, unknown_name
 
@@ -128,6 +129,11 @@ class ExecuTorchBackend(Backend):
         from seatrial.backends.executorch.llm import open_program
 
         return open_program(self, program, context_tokens)
+
+    def engine_tracer(self, engine: Any) -> Tracer:
+        from seatrial.backends.executorch.tracing import EtDumpTracer
+
+        return EtDumpTracer(engine.profile)
 
     def throttled(self) -> str | None:
         return self._throttle() if self._delegate.kind == "cpu" else None

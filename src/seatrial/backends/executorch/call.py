@@ -13,6 +13,7 @@ from executorch.extension.pybindings import portable_lib
 
 from seatrial.backends.base import Call, Task
 from seatrial.backends.executorch import modules
+from seatrial.backends.tracing import Tracer
 from seatrial.core.dtypes import bits_of
 from seatrial.core.errors import Unsupported
 from seatrial.core.storage import POISON
@@ -56,12 +57,23 @@ class MethodCall(Call):
         self._inputs = [modules.to_torch(task.inputs[index]) for index in self._positions]
         phase("load")
         start = time.perf_counter_ns()
+        self._program = program
+        self._load(etdump=False)
+        self.metrics["load_us"] = (time.perf_counter_ns() - start) / 1e3
+
+    def _load(self, etdump: bool) -> Any:
+        self.close()
         with _explained():
             # The runtime borrows the bytes, and the method borrows the program.
-            self._loaded: Any = (program, portable_lib._load_program_from_buffer(program))
-            self._method: Any = self._loaded[1].load_method("forward")
-        self.metrics["load_us"] = (time.perf_counter_ns() - start) / 1e3
+            self._loaded: Any = portable_lib._load_program_from_buffer(self._program, enable_etdump=etdump)
+            self._method: Any = self._loaded.load_method("forward")
         self._method.set_inputs(self._inputs)
+        return self._loaded
+
+    def tracer(self) -> Tracer:
+        from seatrial.backends.executorch.tracing import EtDumpTracer
+
+        return EtDumpTracer(self._load)
 
     def launch(self) -> None:
         if "forward_us" in self.metrics:

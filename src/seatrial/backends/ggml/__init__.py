@@ -1,8 +1,9 @@
 """The `ggml` backend: a user's own build of llama.cpp or ggml, on any device that it registers."""
 
+import ctypes
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -16,6 +17,8 @@ from seatrial.backends.ggml.graph import Graph
 from seatrial.backends.ggml.library import Library
 from seatrial.backends.ggml.locate import find_library
 from seatrial.backends.ggml.options import OPTION_NAMES, Options
+from seatrial.backends.ggml.tracing import NodeTracer
+from seatrial.backends.tracing import Tracer
 from seatrial.core.case import Case
 from seatrial.core.errors import Unsupported, UsageError
 
@@ -96,6 +99,12 @@ class GgmlBackend(Backend):
         from seatrial.backends.ggml.llm import open_engine
 
         return open_engine(self, model, context_tokens)
+
+    def engine_tracer(self, engine: Any) -> Tracer:
+        def observe(observer: Any) -> None:
+            engine.observe(observer and ctypes.cast(observer, ctypes.c_void_p).value)
+
+        return NodeTracer(self._library, self._device, observe)
 
     def throttled(self) -> str | None:
         return None if self._device.kind == "gpu" else self._throttle()

@@ -8,8 +8,10 @@ import numpy as np
 from seatrial.backends.base import Call
 from seatrial.backends.ggml.clock import Batch
 from seatrial.backends.ggml.device import Stream
-from seatrial.backends.ggml.graph import Graph, Leaf
+from seatrial.backends.ggml.graph import Context, Graph, Leaf
 from seatrial.backends.ggml.memory import Memory
+from seatrial.backends.ggml.tracing import NodeTracer, Observer
+from seatrial.backends.tracing import Tracer
 from seatrial.core.dtypes import NUMPY
 from seatrial.core.errors import Unsupported
 
@@ -37,6 +39,8 @@ class GraphCall(Call):
         self._fill = fill
         self._dtypes = dtypes
         self._batches: dict[bool, Batch] = {}
+        self._observer: Observer | None = None
+        self._alone: list[tuple[int, Context, int]] = []
         self._graph = self._build(inputs)
         self._memory = Memory(stream, self._graph)
         try:
@@ -76,7 +80,24 @@ class GraphCall(Call):
         return names
 
     def launch(self) -> None:
-        self._stream.compute(self._schedule)
+        if self._observer is None:
+            self._stream.compute(self._schedule)
+            return
+        for node, _, graph in self._alone:
+            if self._observer(node, True, None):
+                self._stream.compute(graph)
+                self._observer(node, False, None)
+
+    def tracer(self) -> Tracer:
+        return NodeTracer(self._stream.library, self._stream.device, self._observe)
+
+    def _observe(self, observer: Observer | None) -> None:
+        library, self._observer = self._stream.library, observer
+        while self._alone:
+            self._alone.pop()[1].close()
+        for index in range(library.graph_n_nodes(self._schedule) if observer else 0):
+            node, context = library.graph_node(self._schedule, index), Context(library, 1)
+            self._alone.append((node, context, context.alone(node)))
 
     def read(self) -> tuple[np.ndarray, ...]:
         arrays = []

@@ -69,6 +69,12 @@ class Context:
             self.library.build_forward_expand(graph, tensor)
         return graph
 
+    def alone(self, node: int) -> int:
+        """The `ggml_cgraph` that computes one node of a scheduled graph, whose sources are there already."""
+        graph = self.library.new_graph_custom(self.pointer, self._capacity, False)
+        self.library.graph_add_node(graph, node)
+        return graph
+
     def close(self) -> None:
         self.library.free(self.pointer)
         self.pointer = None

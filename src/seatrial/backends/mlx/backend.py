@@ -12,7 +12,9 @@ from seatrial.backends.arrays import ArrayBackend, ArrayCall, Kernel
 from seatrial.backends.base import Call, Context, Device, Task
 from seatrial.backends.mlx import kernels
 from seatrial.backends.mlx.arithmetic import declare
+from seatrial.backends.mlx.tracing import MetalTracer
 from seatrial.backends.numpy import host_device, require_room, score_bytes
+from seatrial.backends.tracing import Tracer
 from seatrial.core.case import Case
 from seatrial.core.dtypes import NUMPY, bits_of
 from seatrial.core.errors import NotInstalled, Unsupported, unknown_name
@@ -176,6 +178,9 @@ class MlxBackend(ArrayBackend):
         from seatrial.backends.mlx.llm import open_engine
 
         return open_engine(self, model, context_tokens)
+
+    def tracer(self) -> Tracer:
+        return MetalTracer() if self._api == "Metal" else Tracer()
 
     def throttled(self) -> str | None:
         return self._throttle() if self.on_host else None

@@ -15,7 +15,9 @@ from seatrial.backends.native.families.attention import LARGEST_HEAD
 from seatrial.backends.native.library import Library
 from seatrial.backends.native.operations import OPERATIONS, VARIANT_NAMES, WEIGHT_ARGUMENTS
 from seatrial.backends.native.probes import Prober, open_gpu
+from seatrial.backends.native.tracing import NativeTracer
 from seatrial.backends.native.tuning import TuningCache, cache_folder
+from seatrial.backends.tracing import Tracer
 from seatrial.core.case import Case
 from seatrial.core.errors import Unsupported, unknown_name
 from seatrial.core.profile import Profile
@@ -35,7 +37,7 @@ def _one_of(what: str, given: str, choices: tuple[str, ...]) -> str:
 
 
 class NativeBackend(Backend):
-    options = ("variant", "without", "tune")
+    options = ("variant", "without", "tune", "ahead")
     emulates = True
 
     def __init__(self, context: Context) -> None:
@@ -119,6 +121,9 @@ class NativeBackend(Backend):
         from seatrial.backends.native.llm import open_engine
 
         return open_engine(self, model, context_tokens)
+
+    def engine_tracer(self, engine: "Engine") -> Tracer:
+        return NativeTracer(self.gpu)
 
     def throttled(self) -> str | None:
         return self._throttle() if self._throttle else None

@@ -12,7 +12,9 @@ from seatrial.backends.native.library import Choice, Library
 from seatrial.backends.native.operations import OPERATIONS, Workspace
 from seatrial.backends.native.tensor import Tensor
 from seatrial.backends.native.timing import pieces, stream
+from seatrial.backends.native.tracing import NativeTracer
 from seatrial.backends.native.weights import Weights
+from seatrial.backends.tracing import Tracer
 from seatrial.core.errors import Unsupported
 
 
@@ -41,6 +43,9 @@ class DispatchCall(Call):
 
     def time(self, calls: int, cold: bool) -> list[float]:
         return self._library.stopwatch.time(self.dispatches(), calls, cold)
+
+    def tracer(self) -> Tracer:
+        return NativeTracer(self._gpu)
 
     def guards_intact(self) -> bool:
         return self._gpu.guards_intact(self._buffers())

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import wgpu
@@ -39,8 +40,6 @@ def pieces(gpu: Gpu, size_bytes: int, what: str) -> list[Buffer]:
 def timestamps_us(gpu: Gpu, passes: Sequence[Sequence[Dispatch]], between: Sequence[Dispatch] = ()) -> list[float]:
     """The device time of each pass, all in one submission. `between` runs untimed before each."""
     queries = gpu.device.create_query_set(type="timestamp", count=2 * len(passes))
-    usage = wgpu.BufferUsage.QUERY_RESOLVE | wgpu.BufferUsage.COPY_SRC
-    resolved = gpu.device.create_buffer(size=16 * len(passes), usage=usage)
     encoder = gpu.device.create_command_encoder()
     for index, dispatches in enumerate(passes):
         if between:
@@ -48,14 +47,24 @@ def timestamps_us(gpu: Gpu, passes: Sequence[Sequence[Dispatch]], between: Seque
         ends = {"beginning_of_pass_write_index": 2 * index, "end_of_pass_write_index": 2 * index + 1}
         record_pass(encoder, dispatches, {"query_set": queries, **ends})
     gpu.device.queue.submit([encoder.finish()])
+    (stamps,) = read_timestamps_us(gpu, [(queries, 2 * len(passes))])
+    return [end - start for start, end in zip(stamps[::2], stamps[1::2], strict=True)]
+
+
+def read_timestamps_us(gpu: Gpu, query_sets: Sequence[tuple[Any, int]]) -> list[list[float]]:
+    """So many stamps of each set, counted from the very first, once all submitted work has ended."""
     # Metal can resolve a counter before its pass has written it, unless that pass has ended.
     gpu.poll()
-    encoder = gpu.device.create_command_encoder()
-    encoder.resolve_query_set(queries, 0, 2 * len(passes), resolved, 0)
+    usage = wgpu.BufferUsage.QUERY_RESOLVE | wgpu.BufferUsage.COPY_SRC
+    encoder, ranges = gpu.device.create_command_encoder(), []
+    for queries, count in query_sets:
+        resolved = gpu.device.create_buffer(size=8 * count, usage=usage)
+        encoder.resolve_query_set(queries, 0, count, resolved, 0)
+        ranges.append((resolved, 0, resolved.size))
     gpu.device.queue.submit([encoder.finish()])
-    ticks = gpu.read_ranges([(resolved, 0, resolved.size)]).view(np.int64)
-    period_ns = lib.wgpuQueueGetTimestampPeriod(gpu.device.queue._internal)
-    return ((ticks[1::2] - ticks[::2]) * period_ns / 1e3).tolist()
+    ticks = gpu.read_ranges(ranges).view(np.int64)
+    stamps = (ticks - ticks[0]) * lib.wgpuQueueGetTimestampPeriod(gpu.device.queue._internal) / 1e3
+    return [part.tolist() for part in np.split(stamps, np.cumsum([count for _, count in query_sets])[:-1])]
 
 
 class Stopwatch:

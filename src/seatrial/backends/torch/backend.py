@@ -20,6 +20,8 @@ from seatrial.backends.base import Call, Context, Device, Feature, Task
 from seatrial.backends.numpy import host_device, require_room, score_bytes
 from seatrial.backends.torch import kernels
 from seatrial.backends.torch.derived import DerivedBackward
+from seatrial.backends.torch.tracing import TorchTracer
+from seatrial.backends.tracing import Tracer
 from seatrial.core.arithmetic import Arithmetic
 from seatrial.core.case import Case
 from seatrial.core.dtypes import NUMPY
@@ -234,6 +236,9 @@ class TorchBackend(ArrayBackend):
         from seatrial.backends.torch.llm import open_engine
 
         return open_engine(self, model, context_tokens)
+
+    def tracer(self) -> Tracer:
+        return TorchTracer()
 
     def throttled(self) -> str | None:
         return self._throttle()

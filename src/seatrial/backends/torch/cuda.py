@@ -10,6 +10,8 @@ import torch
 from seatrial.backends.base import Context, Device, Feature
 from seatrial.backends.torch import cupti
 from seatrial.backends.torch.backend import TorchBackend, TorchCall
+from seatrial.backends.torch.tracing import CudaTracer
+from seatrial.backends.tracing import Tracer
 from seatrial.core.arithmetic import Arithmetic
 from seatrial.core.case import Case
 from seatrial.core.errors import Unsupported
@@ -199,6 +201,9 @@ class CudaBackend(TorchBackend):
 
     def wait(self, results: Any) -> None:
         torch.cuda.synchronize()
+
+    def tracer(self) -> Tracer:
+        return CudaTracer()
 
     def healthy(self) -> bool:
         try:

@@ -11,6 +11,8 @@ import torch
 from seatrial.backends import host
 from seatrial.backends.base import Device
 from seatrial.backends.torch.backend import TorchBackend, TorchCall
+from seatrial.backends.torch.tracing import MpsTracer
+from seatrial.backends.tracing import Tracer
 
 _SYSTEM_CACHE_BYTES = 96 << 20
 
@@ -46,6 +48,9 @@ class MpsBackend(TorchBackend):
 
     def wait(self, results: Any) -> None:
         torch.mps.synchronize()
+
+    def tracer(self) -> Tracer:
+        return MpsTracer()
 
     def claims(self, dtype: str) -> bool:
         return dtype == "f16" or torch.backends.mps.is_macos_or_newer(14, 0)

@@ -131,6 +131,14 @@ for (const [id, step] of [["previous", -1], ["next", 1]]) {
 for (const link of document.querySelectorAll("[data-pick], [data-pick-op], [data-pick-kind], [data-pick-status]")) {
   link.addEventListener("click", () => pick(link.dataset));
 }
+for (const zoom of document.querySelectorAll(".zoom")) {
+  const frame = zoom.closest(".trace").querySelector(".view");
+  zoom.addEventListener("input", () => {
+    const middle = (frame.scrollLeft + frame.clientWidth / 2) / frame.scrollWidth;
+    frame.firstElementChild.style.width = `${100 * 2 ** zoom.value}%`;
+    frame.scrollLeft = middle * frame.scrollWidth - frame.clientWidth / 2;
+  });
+}
 filters.addEventListener("input", applyFilters);
 filters.addEventListener("submit", (event) => event.preventDefault());
 filters.addEventListener("reset", () => pick({}));

@@ -17,8 +17,11 @@ Outcome = Literal["worse", "better", "same", "unknown"]
 HOST_CLOCKS = ("host", "wall")
 _MICROSECONDS = {"us": 1.0, "ms": 1e3, "s": 1e6}
 _RATES = {"tok_s": "tok/s", "tflop_s": "TFLOP/s", "gb_s": "GB/s"}
-# Spreads, limits and ceilings describe a measurement or a device, and not the code under trial.
-_INCIDENTAL = re.compile(r"iqr|stddev|spread|ceiling|limit|required|first_call")
+# Spreads, tails, limits, ceilings and cached conversions describe a measurement, and not the code under trial.
+_INCIDENTAL = re.compile(r"iqr|stddev|spread|ceiling|limit|required|first_call|p99|convert|export")
+
+# A model's metrics that say again what another does. Each would only widen the intervals of the rest.
+_RESTATED = {"gb_s": "decode_tok_s", "token_p50_us": "decode_tok_s", "first_token_us": "prefill_tok_s"}
 
 
 class Change(msgspec.Struct, kw_only=True):
@@ -71,14 +74,19 @@ def is_right(status: Status) -> bool:
 
 def measured(record: Record) -> list[str]:
     """The metrics that say how well a Record did, the main one first. A result that is not right has none."""
-    if record.kind not in ("bench", "llm") or not is_right(record.status):
+    if record.kind not in ("bench", "llm", "trace") or not is_right(record.status):
         return []
     names = [name for name, value in record.metrics.items() if value > 0 and family(name)]
+    if record.kind == "trace":
+        # Only the untraced times: the rest include what tracing cost.
+        return [name for name in ("device_us", "wall_us") if name in names]
     if record.kind == "bench" and (times := [name for name in ("device_us", "wall_us") if name in names]):
         # Throughput is the time again, and on the host's clock so is wall time.
         if record.details.get("clock", "host") in HOST_CLOCKS:
             times = times[:1]
         return times + [name for name in names if family(name) == "memory"]
+    for same, main in _RESTATED.items():
+        names = [name for name in names if name != same or main not in names]
     return sorted(names, key=lambda name: (name != "decode_tok_s", family(name) != "throughput"))
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import msgspec
 
 from seatrial.core.record import Record
-from seatrial.results.compare import intervals, verdicts
+from seatrial.results.compare import intervals, kernels, verdicts
 from seatrial.results.compare.measures import family, is_right, measured, one_process, weight
 from seatrial.results.compare.verdicts import Rules
 from seatrial.results.folder import Run
@@ -19,6 +19,10 @@ HOST_NOISE_PERCENT = 5.0
 DEVICE_NOISE_PERCENT = 1.0
 MEMORY_NOISE_PERCENT = 0.5
 THROTTLED_NOISE_PERCENT = 20.0
+# A model is loaded once, from files that the system may or may not have cached.
+LOAD_NOISE_PERCENT = 50.0
+# The memory of a whole process moves with its allocator and its threads.
+HOST_MEMORY_NOISE_PERCENT = 3.0
 
 _Key = tuple[str | None, ...]
 
@@ -93,10 +97,16 @@ def compare_runs(baseline: Sequence[Run], candidate: Sequence[Run], rules: Rules
                 yield record
         elif after and is_right(after.record.status) and after.record.kind != "device":
             (right if before else new)[after.record.backend] += 1
+            if before and (record := verdicts.tighter_fit(before.record, after.record)):
+                yield record
             if before and _shared(before, after):
                 timed.append((before, after))
             elif before and before.values:
                 yield _timing_vanished(before.record, after.record, rules)
+            elif before and kernels.compare_kernels(before.record, after.record):
+                message = "Not ranked, as one traced graph a side shows nothing of the noise."
+                record = verdicts.undecided(before.record, after.record, "too_noisy", message)
+                yield kernels.with_kernels(record, before.record, after.record)
     yield from _compare_timings(timed, rules)
     for backend in right | new:
         yield verdicts.unchanged(backend, right[backend], new[backend])
@@ -134,12 +144,14 @@ def _compare_timings(timed: list[tuple[_Result, _Result]], rules: Rules) -> Iter
         basis = f"{len(old)} and {len(new)} stored processes, assuming {noises[0]:.1%} noise between processes"
         record = verdicts.measured_change(before.record, after.record, changes, basis, rules)
         record.samples = {f"baseline_{changes[0].metric}": old, f"candidate_{changes[0].metric}": new}
-        yield record
+        yield kernels.with_kernels(record, before.record, after.record)
 
 
 def _least_noise_percent(metric: str, record: Record, rules: Rules) -> float:
     if family(metric) == "memory":
-        return MEMORY_NOISE_PERCENT
+        return HOST_MEMORY_NOISE_PERCENT if metric == "peak_host_bytes" else MEMORY_NOISE_PERCENT
+    if metric == "load_us":
+        return LOAD_NOISE_PERCENT
     if rules.noise_percent is not None:
         return rules.noise_percent
     return DEVICE_NOISE_PERCENT if verdicts.on_device_clock(metric, record) else HOST_NOISE_PERCENT

@@ -7,13 +7,15 @@ from typing import Any
 import msgspec
 
 from seatrial.core.record import Record, Status
-from seatrial.core.units import plural
+from seatrial.core.units import figure, plural
 from seatrial.results.compare.measures import HOST_CLOCKS, Change, family, is_right
 
 VANISHED = "vanished"
 NOT_COMPARABLE = "not_comparable"
 _CAUSES = {"time": "slower", "throughput": "slower", "memory": "more_memory"}
 _MEMORY_RESOLUTION_BYTES = 256 << 10
+# A model's measures of quality, and the factor by which each must move to be worth a word.
+_QUALITY = {"perplexity": 1.01, "kl_nats": 1.5}
 # What makes two timings different things, by the key in `details`.
 _CONDITIONS = ("clock", "cache")
 _EVIDENCE = ("fault", "where", "error_map", "shrunk_case", "signal", "stack", "output", "advice")
@@ -103,6 +105,26 @@ def verdict_change(before: Record | None, after: Record | None, rules: Rules) ->
     return _record(before, after, Status.UNKNOWN, "no_longer_runs", now)
 
 
+def tighter_fit(before: Record, after: Record) -> Record | None:
+    """For what still fits its target, but has gained a warning, as of spilled registers."""
+    if (after.kind, before.status, after.status) != ("preflight", Status.PASS, Status.WARNING):
+        return None
+    return _record(before, after, Status.WARNING, after.cause, f"It was pass, and is now warning: {after.message}")
+
+
+def _quality_change(before: Record, after: Record) -> str:
+    """Speed is easily bought with quality, so a change in that is told beside it. Each side was judged on its own."""
+    old, new = before.metrics, after.metrics
+    if old.get("text_tokens") != new.get("text_tokens"):
+        return ""
+    moved = [
+        f"{name} went from {figure(old[name])} to {figure(new[name])}"
+        for name, factor in _QUALITY.items()
+        if name in old and name in new and max(old[name], new[name]) > factor * min(old[name], new[name]) + 1e-4
+    ]
+    return f" Its {' and '.join(moved)}." if moved else ""
+
+
 def undecided(before: Record | None, after: Record | None, cause: str | None, message: str) -> Record:
     return _record(before, after, Status.UNKNOWN, cause, message)
 
@@ -125,7 +147,7 @@ def measured_change(before: Record, after: Record, changes: Sequence[Change], ba
             "unknown": (Status.UNKNOWN, "too_noisy", f"Cannot tell if it is {threshold} worse"),
         }[lead.outcome]
         message = f"{opening}: {lead}." + (f" The sides have {difference}." if difference else "")
-    record = _record(before, after, status, cause, message)
+    record = _record(before, after, status, cause, message + _quality_change(before, after))
     record.details |= {"basis": basis, "changes": msgspec.to_builtins([lead, *(c for c in changes if c is not lead)])}
     record.metrics = {
         "change_percent": lead.percent,

@@ -1,0 +1,135 @@
+"""Traces dispatches with one timestamp between each two, so that the kernels' times add up to that of their pass.
+
+A pass for each dispatch, stamped at both ends, would add the cost of starting and draining a pass to every kernel.
+Instead the pass stays whole, and a stamp is written where wgpu puts a barrier anyway. Apple's GPUs can stamp only the
+ends of a pass: there each dispatch has its own, and only its end is stamped, as their beginnings overlap.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from wgpu.backends.wgpu_native import lib
+
+from seatrial.backends.native.dispatch import Dispatch, record_pass
+from seatrial.backends.native.gpu import Gpu
+from seatrial.backends.native.shader import ceil_div
+from seatrial.backends.native.timing import read_timestamps_us
+from seatrial.backends.tracing import CALL, Tracer, Watch, Work
+from seatrial.core.errors import Unsupported
+from seatrial.core.timeline import Span, Timeline
+from seatrial.core.units import duration
+
+INSIDE_PASSES = "timestamp-query-inside-passes"
+# WebGPU's limit on a query set.
+_MOST_STAMPS = 4096
+# On Metal each pass takes command buffers, of which a queue has a fixed number.
+_MOST_PASSES = 512
+_BEGINNING, _END = "beginning_of_pass_write_index", "end_of_pass_write_index"
+
+
+@dataclass
+class _Pass:
+    groups: list[Sequence[Dispatch]]
+    """Group i runs between the stamps i and i + 1."""
+    queries: Any
+    recording_us: tuple[float, float]
+
+
+def _name(group: Sequence[Dispatch]) -> str:
+    return " + ".join(
+        f"{each.label} ({each.shader.template})" if each.label else each.shader.template for each in group
+    )
+
+
+class NativeTracer(Tracer):
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+        self._stamps = "timestamps" in gpu.capabilities.features
+        self.inside_passes = INSIDE_PASSES in gpu.device.features
+        if self._stamps:
+            self.source, self.clock = "native timestamps", "timestamps"
+        if gpu.adapter.info["backend_type"] == "Metal":
+            self.metal = gpu.adapter.info["device"]
+
+    @contextmanager
+    def _stamping(self, now: Watch, each: bool) -> Iterator[list[_Pass]]:
+        passes: list[_Pass] = []
+
+        def record(encoder: Any, dispatches: Sequence[Dispatch]) -> None:
+            if not (dispatches := list(dispatches)):
+                return
+            began = now()
+            most = 1 if not each else _MOST_STAMPS - 1 if self.inside_passes else _MOST_PASSES
+            size = ceil_div(len(dispatches), most)
+            groups = [dispatches[start : start + size] for start in range(0, len(dispatches), size)]
+            queries = self._gpu.device.create_query_set(type="timestamp", count=len(groups) + 1)
+            (self._record_one_pass if self.inside_passes else self._record_passes)(encoder, groups, queries)
+            passes.append(_Pass(groups, queries, (began, now())))
+
+        self._gpu.recorder = record
+        try:
+            yield passes
+        finally:
+            self._gpu.recorder = None
+        if not passes:
+            raise Unsupported("the call recorded no dispatch, so there is nothing to stamp")
+
+    @staticmethod
+    def _record_one_pass(encoder: Any, groups: Sequence[Sequence[Dispatch]], queries: Any) -> None:
+        ends = {"query_set": queries, _BEGINNING: 0, _END: len(groups)}
+        compute_pass = encoder.begin_compute_pass(timestamp_writes=ends)
+        for index, group in enumerate(groups):
+            if index:
+                lib.wgpuComputePassEncoderWriteTimestamp(compute_pass._internal, queries._internal, index)
+            for dispatch in group:
+                dispatch.record(compute_pass._internal)
+        compute_pass.end()
+
+    @staticmethod
+    def _record_passes(encoder: Any, groups: Sequence[Sequence[Dispatch]], queries: Any) -> None:
+        for index, group in enumerate(groups):
+            record_pass(encoder, group, {"query_set": queries, _END: index + 1} | ({} if index else {_BEGINNING: 0}))
+
+    def _read(self, passes: list[_Pass]) -> list[list[float]]:
+        """Each pass's stamps, from the first one's beginning. A stamp that was left out or overtaken is its elder's."""
+        stamps = read_timestamps_us(self._gpu, [(each.queries, len(each.groups) + 1) for each in passes])
+        reached, ordered = 0.0, []
+        for each in stamps:
+            ordered.append([reached := max(reached, stamp) for stamp in each])
+        return ordered
+
+    def device_us(self, work: Work) -> float | None:
+        if not self._stamps:
+            return None
+        with self._stamping(Watch(), each=False) as passes:
+            work()
+        return sum(end - start for start, end in self._read(passes))
+
+    def trace(self, work: Work) -> Timeline:
+        if not self._stamps:
+            return super().trace(work)
+        now = Watch()
+        with self._stamping(now, each=True) as passes:
+            work()
+            wall_us = now()
+        stamps = self._read(passes)
+        # wgpu cannot read both clocks at once. But no pass starts before it is recorded, or ends after the call.
+        earliest = max(each.recording_us[1] - own[0] for each, own in zip(passes, stamps, strict=True))
+        latest = wall_us - stamps[-1][-1]
+        shift = max(min((earliest + latest) / 2, latest), 0)
+        timeline = Timeline(wall_us, [Span(CALL, 0, wall_us)])
+        for each, own in zip(passes, stamps, strict=True):
+            began, ended = each.recording_us
+            timeline.host.append(Span("record a pass", began, ended - began))
+            for group, start, end in zip(each.groups, own, own[1:], strict=False):
+                grid = " + ".join(" x ".join(map(str, dispatch.grid)) for dispatch in group)
+                timeline.kernels.append(Span(_name(group), start + shift, end - start, note=f"{grid} workgroups"))
+        timeline.host.append(Span("submit and wait", ended, wall_us - ended))
+        before = "the barrier before it" if self.inside_passes else "a pass of its own"
+        timeline.notes = [
+            f"A kernel's time runs from the end of the one before, so it includes {before}.",
+            f"The device's track is placed against the host's to within {duration(abs(latest - earliest) / 2)}.",
+        ]
+        return timeline

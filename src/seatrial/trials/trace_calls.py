@@ -1,0 +1,178 @@
+"""Warms a call up, times it untraced, traces its Nth run, and makes the Record. Cases and model steps share this."""
+
+import heapq
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from statistics import median
+from typing import Any
+
+import msgspec
+
+from seatrial.backends.tracing import CAPTURE_FAILED, CaptureFailed, Tracer, Watch, Work
+from seatrial.core.errors import NotInstalled
+from seatrial.core.record import NOT_INSTALLED, Record, Status
+from seatrial.core.text import sentence
+from seatrial.core.timeline import Sketch, Timeline
+from seatrial.core.units import duration, figure, plural
+from seatrial.results.traces import Traced, holds_data, write_trace
+from seatrial.trials.failures import headline
+from seatrial.trials.rig import Rig
+
+WARM_UP_CALLS = 3
+MOST_REPEATS = 8
+"""Traced calls after the Nth. They show whether it was a usual one."""
+_GAPS = 5
+_FEWEST_SAMPLES = 5
+_UNUSUAL = 1.5
+
+
+@dataclass
+class Subject:
+    noun: str
+    work: Work
+    tracer: Tracer
+    before: Callable[[], None] = lambda: None
+    """Makes ready for one call, outside its time."""
+    restart: Callable[[], None] = lambda: None
+    """Goes back to the state before the first call."""
+    verify: Callable[[], Record | None] = lambda: None
+    """The failure, if a traced call gave a wrong result."""
+    most_samples: int = 300
+    details: dict[str, Any] = field(default_factory=dict)
+
+
+def _calls(rig: Rig, subject: Subject, fewest: int, most: int, seconds: float = 0.0) -> Iterator[None]:
+    """Makes ready for each call that the loop's body is to make."""
+    until = time.perf_counter() + seconds
+    for made in range(most):
+        if made >= fewest and time.perf_counter() > until:
+            return
+        rig.enter("run", "first_call")
+        subject.before()
+        rig.enter("run", "call")
+        yield
+
+
+def _run(rig: Rig, subject: Subject, count: int) -> None:
+    for _ in _calls(rig, subject, count, count):
+        subject.work()
+
+
+def _restart(rig: Rig, subject: Subject) -> None:
+    rig.enter("compile", "first_call")
+    subject.restart()
+    subject.before()
+    subject.work()
+
+
+def _untraced(rig: Rig, subject: Subject, nth: int) -> dict[str, list[float]]:
+    _restart(rig, subject)
+    _run(rig, subject, nth - 1)
+    for _ in _calls(rig, subject, WARM_UP_CALLS, subject.most_samples, rig.max_seconds / 4):
+        subject.work()
+    samples: dict[str, list[float]] = {"wall_us": [], "device_us": []}
+    for _ in _calls(rig, subject, _FEWEST_SAMPLES, subject.most_samples, rig.max_seconds / 2):
+        now = Watch()
+        subject.work()
+        samples["wall_us"].append(now())
+    for _ in _calls(rig, subject, _FEWEST_SAMPLES, subject.most_samples, rig.max_seconds / 2):
+        if (device_us := subject.tracer.device_us(subject.work)) is None:
+            break
+        samples["device_us"].append(device_us)
+    return {name: [round(us, 3) for us in each] for name, each in samples.items() if each}
+
+
+def trace_nth(rig: Rig, subject: Subject, nth: int) -> Record:
+    def traced_once() -> Timeline:
+        rig.enter("run", "first_call")
+        subject.before()
+        rig.enter("trace", "profiled_call")
+        return subject.tracer.trace(subject.work)
+
+    rig.backend.throttled()
+    samples = _untraced(rig, subject, nth)
+    throttled = rig.backend.throttled()
+    rig.enter("trace", "compile")
+    with subject.tracer.attached():
+        _restart(rig, subject)
+        # A profiler's first use is slower than its later ones.
+        traced_once()
+        _run(rig, subject, WARM_UP_CALLS + nth - 1)
+        timelines = [traced_once()]
+        for _ in _calls(rig, subject, 2, MOST_REPEATS, rig.max_seconds):
+            # Reading a trace empties the caches, which this call fills again.
+            subject.work()
+            timelines.append(traced_once())
+        failure = subject.verify()
+        rig.enter("free", "compile")
+    rig.enter("trace", "own")
+    if throttled:
+        subject.details["flags"] = ["throttled"]
+        timelines[0].notes.insert(0, f"Its times are unsure, as {throttled}.")
+    return failure or _record(rig, subject, nth, timelines, samples)
+
+
+def _record(rig: Rig, subject: Subject, nth: int, timelines: list[Timeline], samples: dict[str, list[float]]) -> Record:
+    timeline, tracer = timelines[0], subject.tracer
+    metrics = {name: median(each) for name, each in samples.items()}
+    metrics |= {"traced_wall_us": timeline.wall_us, "tracing_slowdown": timeline.wall_us / metrics["wall_us"]}
+    samples["traced_wall_us"] = [round(each.wall_us, 3) for each in timelines]
+    if timeline.wall_us > _UNUSUAL * (usual_us := median(samples["traced_wall_us"])):
+        timeline.notes.insert(0, f"This was an unusually slow one: traced calls took {duration(usual_us)} as a rule.")
+    kernels = timeline.kernel_times()
+    totals = [{kernel.name: kernel.total_us for kernel in each.kernel_times()} for each in timelines]
+    for kernel in kernels:
+        kernel.typical_us = round(median(each.get(kernel.name, 0.0) for each in totals), 3)
+    message = f"{subject.noun.capitalize()} {nth:,} after warm-up took {duration(timeline.wall_us)} traced, "
+    message += f"{figure(metrics['tracing_slowdown'])} times the untraced {duration(metrics['wall_us'])}; "
+    if kernels:
+        samples["kernel_us"] = [round(sum(each.values()), 3) for each in totals]
+        metrics |= {"kernel_us": samples["kernel_us"][0], "kernel_calls": len(timeline.kernels)}
+        metrics["busy_share"] = min(timeline.busy_us / timeline.wall_us, 1.0)
+        message += f"{plural(len(timeline.kernels), 'kernel')} kept the device busy for {metrics['busy_share']:.0%}."
+    else:
+        message += "it shows the host's side alone."
+    found = Traced(
+        source=tracer.source,
+        kernel_times=kernels,
+        gaps=heapq.nlargest(_GAPS, timeline.gaps(), key=lambda gap: gap.duration_us),
+        timeline=Sketch.of(timeline),
+        notes=timeline.notes,
+    )
+    status, cause = Status.PASS, None
+    if rig.folder:
+        about = {"backend": rig.name, "source": tracer.source, "nth": nth, **subject.details}
+        try:
+            found.trace_file = write_trace(rig.folder, timeline, rig.device.name, about)
+        except OSError as error:
+            status, cause = Status.ERROR, CAPTURE_FAILED
+            message = f"Its trace.json could not be written: {error.strerror}. {message}"
+    details = subject.details | msgspec.to_builtins(found) | {"nth": nth, "clock": tracer.clock, "cache": "warm"}
+    details |= {"metal": True} if tracer.metal else {}
+    return rig.record("trace", None, status, message, cause=cause, metrics=metrics, samples=samples, details=details)
+
+
+def capture_nth(rig: Rig, subject: Subject, nth: int, name: str) -> Record:
+    """Metal's capture slows every call of its process, so this has a worker of its own and takes no times."""
+
+    def failed(reason: str, cause: str = CAPTURE_FAILED) -> Record:
+        return rig.record("trace", None, Status.ERROR, sentence(f"No .gputrace was written: {reason}"), cause=cause)
+
+    assert rig.folder
+    path = rig.folder / name
+    _restart(rig, subject)
+    _run(rig, subject, 1 + WARM_UP_CALLS + nth - 1)
+    subject.before()
+    rig.enter("capture", "compile")
+    try:
+        subject.tracer.capture(subject.work, path)
+    except NotInstalled as error:
+        return failed(str(error), NOT_INSTALLED)
+    except CaptureFailed as error:
+        return failed(str(error), error.cause)
+    except RuntimeError as error:
+        return failed(headline(error))
+    if not holds_data(path):
+        return failed("the capture started and stopped without an error, and left nothing")
+    return rig.record("trace", None, Status.PASS, f"Captured in {name}.", details={"gputrace": name})
