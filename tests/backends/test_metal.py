@@ -112,7 +112,7 @@ def test_the_discrete_gpu_comes_first_and_each_can_be_named(mac):
 
 def test_without_pyobjc_the_message_gives_the_install_command(mac):
     mac()
-    with pytest.raises(NotInstalled, match=r"pip install 'seatrial\[metal\]'"):
+    with pytest.raises(NotInstalled, match="pip install pyobjc-framework-Metal"):
         metal.describe_metal()
 
 

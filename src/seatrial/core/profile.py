@@ -11,6 +11,7 @@ FORMAT = 1
 LIMITS = (
     *("buffer_bytes", "binding_bytes", "working_set_bytes", "storage_buffers", "subgroup_width"),
     *("workgroup_memory_bytes", "workgroup_threads", "workgroup_size_x", "workgroups_per_dimension"),
+    *("workgroup_size_y", "workgroup_size_z", "neural_engine_channels", "neural_engine_side"),
 )
 FEATURES = (
     *("f16", "bf16", "f16_subnormals", "subgroups", "subgroup_matrix"),

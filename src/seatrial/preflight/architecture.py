@@ -33,7 +33,9 @@ class Multiprocessor(msgspec.Struct, frozen=True):
     def resident_blocks(self, threads: int, registers: int, shared_bytes: int) -> int:
         warps = -(-threads // 32)
         taken = max(_round_up(shared_bytes + self.reserved_bytes, self.shared_unit_bytes), 1)
-        return min(self.blocks, min(self.warps, self.warps_by_registers(registers)) // warps, self.shared_bytes // taken)
+        return min(
+            self.blocks, min(self.warps, self.warps_by_registers(registers)) // warps, self.shared_bytes // taken
+        )
 
 
 class ComputeUnit(msgspec.Struct, frozen=True):

@@ -1,15 +1,19 @@
 """What `preflight` was asked, and the supervised worker in which its compilers run."""
 
+import copy
 import math
 import re
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from seatrial.core.errors import UsageError
+import msgspec
+
+from seatrial.core.errors import UsageError, unknown_name
 from seatrial.core.record import Record
 
 if TYPE_CHECKING:
@@ -39,6 +43,13 @@ class Request:
 
     def wants(self, kernel: str) -> bool:
         return not self.kernels or any(kernel == each or fnmatchcase(kernel, each) for each in self.kernels)
+
+    def among(self, kernels: Iterable[str]) -> list[str]:
+        """Those that `--kernel` chooses, of which there must be one."""
+        names = list(kernels)
+        if not (chosen := list(filter(self.wants, names))) and self.kernels:
+            raise unknown_name("kernel", self.kernels[0], names[:50])
+        return chosen
 
     def configurations(self) -> Iterator[dict[str, str]]:
         """Every combination of the values in `--define NAME=A/B`."""
@@ -73,7 +84,9 @@ class Compilers:
 
     folder: Path | None = None
     timeout: float | None = None
+    working: Callable[[str], None] = lambda activity: None
     _supervisor: "Supervisor | None" = field(default=None, init=False)
+    _answers: dict[str, Any] = field(default_factory=dict, init=False)
 
     def __enter__(self) -> "Compilers":
         return self
@@ -85,20 +98,24 @@ class Compilers:
         if self._supervisor:
             self._supervisor.close()
 
+    def ask_once(self, step: str, **arguments: Any) -> Any:
+        """For a step whose answer is the same for every target."""
+        if step not in self._answers:
+            self._answers[step] = self.ask(step, **arguments)
+        return copy.deepcopy(self._answers[step])
+
     def ask(self, step: str, **arguments: Any) -> Any:
         """The step's answer, or the Record of how it ended."""
         from seatrial.core.spec import BackendSpec
         from seatrial.runner.protocol import Job, Settings
         from seatrial.runner.supervisor import Supervisor
-        from seatrial.trials.preflight import REFUSED
 
         if self._supervisor is None:
             # Compilers need no device, so the worker is that of the backend that is always there.
-            settings = Settings(timeout=self.timeout, hang_allowance_seconds=math.inf)
+            settings = Settings(timeout=self.timeout, hang_allowance_seconds=sys.maxsize)
             self._supervisor = Supervisor(BackendSpec.parse("numpy"), settings, self.folder)
+        self.working(" ".join(str(arguments.get(name) or "") for name in ("target", "case", "name")).strip())
         (record,) = self._supervisor.run(Job("preflight", options={"step": step, **arguments}))
-        if record.cause == REFUSED:
-            raise UsageError(record.message)
         record.backend = record.device = None
         record.details.pop("device_kind", None)
         return record.details.get("answer", record)
@@ -106,6 +123,13 @@ class Compilers:
 
 def as_records(answer: Record | list[dict[str, Any]]) -> list[Record]:
     """The Records in an answer, or the one that took its place."""
-    import msgspec
-
     return [answer] if isinstance(answer, Record) else msgspec.convert(answer, list[Record])
+
+
+def named_records(answer: Record | dict[str, Any], configuration: dict[str, str]) -> Iterator[Record]:
+    """The Records of an answer that has one for each kernel, or the one Record that stands for the whole file."""
+    by_kernel = {"": answer} if isinstance(answer, Record) else msgspec.convert(answer, dict[str, Record])
+    for kernel, record in by_kernel.items():
+        record.case = spelled(kernel, configuration) or None
+        record.details |= {"kernel": kernel or None, "configuration": configuration}
+        yield record

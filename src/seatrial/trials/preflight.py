@@ -10,20 +10,19 @@ from seatrial.core.text import sentence
 from seatrial.trials.failures import failure_record
 from seatrial.trials.rig import Rig
 
-REFUSED = "refused"
-"""The cause of a Record that stands for a UsageError, which the supervisor raises again."""
 
-
-def preflight(rig: Rig, case: None, step: str, **arguments: Any) -> Iterator[Record]:
+def preflight(rig: Rig, no_case: None, /, step: str, **arguments: Any) -> Iterator[Record]:
     """`step` is `module:function` within `seatrial.preflight`. It returns a Record, or plain data as its answer."""
     module, _, function = step.partition(":")
     rig.enter("compile", "first_call")
     try:
         found = getattr(import_module(f"seatrial.preflight.{module}"), function)(rig, **arguments)
-    except UsageError as error:
-        found = Record(kind="preflight", status=Status.SKIPPED, cause=REFUSED, message=str(error))
+    except UsageError:
+        raise
     except NotInstalled as error:
         found = Record(kind="preflight", status=Status.SKIPPED, cause=NOT_INSTALLED, message=sentence(str(error)))
     except (Exception, SystemExit) as error:
         found = failure_record(rig, "preflight", None, error)
-    yield found if isinstance(found, Record) else Record(kind="preflight", status=Status.PASS, details={"answer": found})
+    yield (
+        found if isinstance(found, Record) else Record(kind="preflight", status=Status.PASS, details={"answer": found})
+    )

@@ -26,7 +26,9 @@ def inspect_triton(request: Request, target: Architecture, compilers: Compilers)
         return
     cases = [case for case in chosen or file["cases"] if _wanted(case, request, file["ops"])]
     if not cases:
-        raise UsageError(f"the flags leave no case for {request.subject}, which has {', '.join(file['ops']) or 'no op'}.")
+        raise UsageError(
+            f"the flags leave no case for {request.subject}, which has {', '.join(file['ops']) or 'no op'}."
+        )
     for case in cases:
         for name, record in _case(request, compilers, place | {"case": case}).items():
             record.op, record.case = case.partition(":")[0] if ":" in case else None, f"{case} {name}".rstrip()

@@ -197,7 +197,9 @@ class _File:
             raise Unsupported("autograd cannot follow its sdpa")
         # torch.autograd.grad would leave the stand-in's mode for the length of the backward pass.
         run = torch.autograd.Variable._execution_engine.run_backward
-        return partial(run, (result,), (inputs[0],), False, False, leaves, allow_unreachable=True, accumulate_grad=False)
+        return partial(
+            run, (result,), (inputs[0],), False, False, leaves, allow_unreachable=True, accumulate_grad=False
+        )
 
 
 def _tensor(value: Any) -> Any:

@@ -1,0 +1,114 @@
+"""A `.cu` file: each kernel in each configuration, compiled for each target."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from seatrial.core.errors import UsageError
+from seatrial.core.record import Record, Status
+from seatrial.core.text import read_small_text
+from seatrial.preflight.architecture import STATIC_SHARED_BYTES, Architecture, architectures
+from seatrial.preflight.cuda import nvrtc
+from seatrial.preflight.cuda.cubin import read_cubin
+from seatrial.preflight.cuda.fit import judge_kernel, names_of
+from seatrial.preflight.cuda.host_code import HEADERS, device_side
+from seatrial.preflight.request import Compilers, Request, named_records
+from seatrial.preflight.verdict import LOG_CHARACTERS, Verdict, not_compiled, outcome
+
+if TYPE_CHECKING:
+    from seatrial.trials.rig import Rig
+
+_ENTRY = re.compile(r"\.entry\s+([\w$]+)")
+_DYNAMIC = re.compile(r"^\.extern \.shared .*?([\w$]+)\[\]", re.MULTILINE)
+_TOO_MUCH_SHARED = re.compile(r"Entry function '([\w$]+)' uses too much shared data \((0x[0-9a-f]+) bytes")
+_LACKS = re.compile(r"requires \.target sm_|not supported on \.target")
+_NO_HEADER = re.compile(r'(?:cannot|could not) open source file "([^"]+)"')
+
+
+def inspect_source(request: Request, target: Architecture, compilers: Compilers) -> Iterator[Record]:
+    read_small_text(Path(request.subject), "CUDA source")
+    for configuration in request.configurations():
+        answer = compilers.ask("cuda.source:kernels", asked=request, target=target.name, defines=configuration)
+        yield from named_records(answer, configuration)
+
+
+def kernels(rig: "Rig", asked: dict, target: str, defines: dict[str, str]) -> Record | dict[str, Record]:
+    """In the worker."""
+    request, architecture = Request(**asked), architectures()[target]
+    compiled = _compile(request, target, defines)
+    if not compiled.ok:
+        return _failures(compiled.log, target)
+    found = read_cubin(compiled.cubin).kernels
+    if not found:
+        raise UsageError(f"{request.subject} has no kernel. Name a template's instances as --kernel 'gemm<64, half>'.")
+    names = names_of(found)
+    # An instance that was asked for may be spelled otherwise by the compiler, so its template's name chooses it.
+    templates = {kernel.partition("<")[0].strip() for kernel in request.kernels if _is_instance(kernel)}
+    chosen = [name for name in names.values() if name.partition("<")[0] in templates or request.wants(name)]
+    chosen = chosen or request.among(names.values())
+    dynamic, records = _dynamic_kernels(compiled.ptx), {}
+    for mangled, name in names.items():
+        if name in chosen:
+            launch = request.threads, request.shared_bytes
+            records[name] = judge_kernel(found[mangled], mangled in dynamic, architecture, *launch)
+            records[name].details["compiler"] = f"NVRTC {nvrtc.version()}"
+    return records
+
+
+def _is_instance(kernel: str) -> bool:
+    return kernel.endswith(">") and not re.search(r"<\*|\*>|\?", kernel)
+
+
+def _compile(request: Request, target: str, defines: dict[str, str]) -> nvrtc.Compiled:
+    path = Path(request.subject)
+    source = read_small_text(path, "CUDA source")
+    folders = [path.parent, *request.includes, *nvrtc.toolkit_paths("include", "include/cccl")]
+    options = [f"--gpu-architecture={target}{'a' * (target == 'sm_90')}", "--std=c++20", "--ptxas-options=-v"]
+    options += [*(f"-I{folder}" for folder in folders), *(f"-D{name}={value}" for name, value in defines.items())]
+    named = list(filter(_is_instance, request.kernels))
+    compiled = nvrtc.compile_source(source, path.name, options, HEADERS, named)
+    stripped, launched = device_side(source)
+    if compiled.ok or stripped == source:
+        return compiled
+    # A launch whose template arguments are the host function's own names cannot be instantiated without it.
+    for instances in (named or launched, named or [each for each in launched if not re.search(r"<.*\b[A-Z]\w*", each)]):
+        compiled = nvrtc.compile_source(stripped, path.name, options, HEADERS, instances)
+        if "__nv_name_map" not in compiled.log:
+            break
+    return compiled
+
+
+def _dynamic_kernels(ptx: str) -> set[str]:
+    """Those that name an `extern __shared__` array. If a function that was not inlined does, any kernel may."""
+    arrays = _DYNAMIC.findall(ptx)
+    if not arrays:
+        return set()
+    use = re.compile(rf"[\s,\[](?:{'|'.join(map(re.escape, arrays))})[;\]+]")
+    users = [body for body in re.split(r"^(?=.*\.(?:entry|func)\b)", ptx, flags=re.MULTILINE) if use.search(body)]
+    entries = [_ENTRY.search(body) for body in users]
+    return {entry[1] for entry in entries if entry} if all(entries) else set(_ENTRY.findall(ptx))
+
+
+def _failures(log: str, target: str) -> Record | dict[str, Record]:
+    details = {"output": log[:LOG_CHARACTERS]}
+    first = next((line for line in log.splitlines() if re.search(r"error|fatal", line)), log)
+    if too_large := dict(_TOO_MUCH_SHARED.findall(log)):
+        records = {}
+        for mangled, name in names_of([*too_large, *re.findall(r"entry function '([\w$]+)'", log)]).items():
+            verdict = Verdict(details=dict(details))
+            if mangled in too_large:
+                needed = int(too_large[mangled], 16)
+                verdict.hold("bytes of static shared memory", needed, STATIC_SHARED_BYTES, "shared_memory")
+            else:
+                verdict.add(Status.UNKNOWN, "compile_failed", "Not judged, as another kernel stops the file compiling")
+            records[name] = verdict.record("")
+        return records
+    if _LACKS.search(first):
+        return outcome(
+            Status.MISFIT, "missing_feature", f"{target} lacks something: {first.rpartition(' : ')[2]}", details=details
+        )
+    if header := _NO_HEADER.search(first):
+        advice = "Give its folder as --include, or build with `nvcc -cubin` and preflight that file"
+        return outcome(Status.UNKNOWN, "compile_failed", f"NVRTC has no header {header[1]}. {advice}", details=details)
+    return not_compiled(first, log)

@@ -1,0 +1,42 @@
+"""The memory that a runtime takes for a model."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from seatrial.preflight.models.contents import Tensor
+
+
+class Pool(NamedTuple):
+    """Buffers that serve one end."""
+
+    total_bytes: int
+    largest_bytes: int
+
+
+class Working(NamedTuple):
+    """All but the weights, at one context."""
+
+    cache: Pool
+    compute: Pool
+    doubt_bytes: int = 0
+    """The part of the cache that the runtime may do without."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Footprint:
+    backend: str | None
+    tensors: list[Tensor]
+    weight_bytes: int
+    at: Callable[[int], Working] | None
+    """By the tokens of context. None if the headers do not tell."""
+    splits_weights: bool = False
+    widens: bool = False
+    """It computes in f32, whatever the weights are stored in."""
+    estimates: tuple[str, ...] = ()
+    """The names of the metrics that are estimates."""
+    trained_context: int | None = None
+    fixed_context: int | None = None
+    remarks: tuple[str, ...] = ()
+    shapes: list[Tensor] = field(default_factory=list)
+    """Other tensors, which are no weights but have dimensions and dtypes."""

@@ -1,0 +1,53 @@
+"""A model against a profile. It reads headers and runs no compiler, so it needs no worker."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from pathlib import Path
+
+from seatrial.core.errors import UsageError, unknown_name
+from seatrial.core.profile import Profile
+from seatrial.core.record import Record
+from seatrial.models.config import kind_of
+from seatrial.models.model import known_quant
+from seatrial.preflight.models.contents import read_contents
+from seatrial.preflight.models.estimate import estimate
+from seatrial.preflight.models.footprint import Footprint
+from seatrial.preflight.models.limits import judge_model
+from seatrial.preflight.models.program import read_program
+from seatrial.preflight.request import Compilers, Request
+
+DEFAULT_CONTEXT = 4096
+# Each target asks for the same headers.
+_contents, _program = lru_cache(1)(read_contents), lru_cache(1)(read_program)
+
+
+def _footprint(request: Request, profile: Profile) -> Footprint:
+    model, quant, backend = request.subject, known_quant(request.quant), request.backend
+    kind = kind_of(model)
+    backends = ("executorch",) if kind == "pte" else ("native", "ggml")
+    if backend not in (None, *backends):
+        raise unknown_name("backend for this model", str(backend), backends)
+    if kind == "pte":
+        if quant:
+            raise UsageError("--quant does not apply to a .pte file, whose formats were fixed at its export.")
+        return _program(Path(model).expanduser())
+    contents = _contents(model, kind)
+    if not contents.tensors:
+        raise UsageError(f"{model} holds no tensor.")
+    return estimate(contents, model, backend or ("ggml" if kind == "gguf" else None), quant)
+
+
+def inspect_model(request: Request, profile: Profile, compilers: Compilers) -> Iterator[Record]:
+    footprint = _footprint(request, profile)
+    context = (
+        request.context or footprint.fixed_context or min(footprint.trained_context or DEFAULT_CONTEXT, DEFAULT_CONTEXT)
+    )
+    for case, record in judge_model(footprint, profile, context):
+        quant = f"{',' if ':' in case else ':'}quant={request.quant.lower()}" if request.quant else ""
+        record.backend, record.model, record.case, record.phase = (
+            footprint.backend,
+            request.subject,
+            case + quant,
+            "allocate",
+        )
+        yield record

@@ -1,0 +1,51 @@
+"""The supervisor's side of `preflight native`, and the few Records of it that a default run has."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from seatrial.core.errors import UsageError
+from seatrial.core.profile import Profile, built_in_profiles, load_profile
+from seatrial.core.record import Record
+from seatrial.ops import sweep
+from seatrial.preflight.request import Compilers, Request, as_records
+
+# Every family, with the sizes at which its variants are largest: decoding and a prompt, and each size of head.
+_CASES = (
+    "linear:m=1/512,n=4096,k=4096",
+    "quantized_linear:m=1/512,n=4096,k=4096,format=8da4w/q4_k",
+    "sdpa:h=32,hkv=8,q=1/1024,kv=1024,d=64/128/256,causal=1",
+    "rms_norm:rows=1,cols=4096",
+    "softmax:rows=1,cols=128256",
+    "argmax:rows=1,cols=128256",
+    *("rope", "swiglu", "gather", "cache_write"),
+)
+
+
+def _default_cases(ops: tuple[str, ...] = (), dtypes: tuple[str, ...] = ()) -> list[str]:
+    by_op = {text.partition(":")[0]: text for text in _CASES}
+    return [case.id for op in ops or by_op for case in sweep(by_op.get(op, op), dtypes or ("f16",))]
+
+
+def inspect_native(request: Request, profile: Profile, compilers: Compilers) -> Iterator[Record]:
+    cases = request.chosen_cases()
+    if cases is None:
+        cases = _default_cases(request.ops, request.dtypes)
+    if not cases:
+        raise UsageError("the flags leave no case to preflight.")
+    for case in cases:
+        for record in as_records(compilers.ask("wgsl.native:variants", cases=[case], profile=profile)):
+            record.case = record.case or case
+            yield record
+
+
+def native_summary(folder: Path | None = None, profiles: list[Profile] | None = None) -> list[Record]:
+    """One `preflight` Record for each family of kernels and profile, by default the built-in ones.
+
+    A family is a `misfit` only where one of its kernels has no variant that fits. `folder` is the run's, for the log.
+    """
+    with Compilers(folder) as compilers:
+        profiles = profiles or list(map(load_profile, built_in_profiles()))
+        records = as_records(compilers.ask("wgsl.native:families", cases=_default_cases(), profiles=profiles))
+    for record in records:
+        record.backend = "native"
+    return records

@@ -1,0 +1,80 @@
+"""A user's WGSL file: each compute entry point in each configuration."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from seatrial.core.errors import NotInstalled, UsageError, unknown_name
+from seatrial.core.profile import Profile
+from seatrial.core.record import Record, Status
+from seatrial.core.text import printable, read_small_text
+from seatrial.preflight.request import Compilers, Request, spelled
+from seatrial.preflight.verdict import not_compiled, outcome
+from seatrial.preflight.wgsl.constants import Unknown
+from seatrial.preflight.wgsl.fit import judge_entry
+from seatrial.preflight.wgsl.module import Module, without_comments
+
+if TYPE_CHECKING:
+    from seatrial.trials.rig import Rig
+
+_ENABLE = re.compile(r"\benable\b([^;]*);")
+
+
+def _source(path: str) -> str:
+    return read_small_text(Path(path), "WGSL file")
+
+
+def validate(rig: "Rig", path: str) -> Record | str:
+    """In the worker: has wgpu's compiler check the text. The answer is a remark, if it could not."""
+    import wgpu
+
+    from seatrial.backends.native.adapters import find_adapter
+    from seatrial.backends.native.gpu import WGPU_FEATURES
+
+    def without_subgroups(found: re.Match[str]) -> str:
+        # wgpu has subgroups, and refuses the directive that the specification asks for.
+        names = [name for name in re.findall(r"\w+", found[1]) if name != "subgroups"]
+        return (f"enable {', '.join(names)};" if names else "") + "\n" * found[0].count("\n")
+
+    source = without_comments(_source(path))
+    try:
+        adapter = find_adapter(None)
+    except NotInstalled:
+        return "Its syntax was not checked, as this machine has no adapter for wgpu"
+    present = {name: theirs for name, theirs in WGPU_FEATURES.items() if theirs in adapter.features}
+    if absent := [name for name in Module(source).features if name not in (*present, "packed_dot")]:
+        return f"Its syntax was not checked, as wgpu has no {absent[0]} on this machine"
+    device = adapter.request_device_sync(required_features=list(present.values()))
+    try:
+        device.create_shader_module(code=_ENABLE.sub(without_subgroups, source))
+    except wgpu.GPUError as error:
+        log = printable(str(error))
+        reason, place = re.search(r"error: (.+)", log), re.search(r"wgsl:(\d+):", log)
+        return not_compiled((f"line {place[1]}: " if place else "") + (reason[1] if reason else log), log)
+    return ""
+
+
+def inspect_wgsl(request: Request, profile: Profile, compilers: Compilers) -> Iterator[Record]:
+    source = _source(request.subject)
+    module = Module(source)
+    configurations = list(request.configurations())
+    for name in configurations[0]:
+        if name not in module.override_names:
+            raise unknown_name("override", name, module.override_names)
+    checked = compilers.ask_once("wgsl.file:validate", path=request.subject)
+    if isinstance(checked, Record):
+        yield checked
+        return
+    if not module.entry_points:
+        raise UsageError(f"{request.subject} has no @compute entry point.")
+    for configuration in configurations:
+        module = Module(source, configuration)
+        for entry_point in request.among(module.entry_points):
+            try:
+                record = judge_entry(module.needs(entry_point), module.features, profile, checked)
+            except Unknown as error:
+                record = outcome(Status.UNKNOWN, "unknown", f"Not judged: {error}")
+            record.case = spelled(entry_point, configuration)
+            record.details |= {"kernel": entry_point, "configuration": configuration}
+            yield record

@@ -1,0 +1,141 @@
+"""The worker's steps for `native`: the variants of the kernels that some cases need, against a profile."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cache
+from types import SimpleNamespace
+from typing import Any
+
+from msgspec import convert
+from msgspec.structs import replace
+
+from seatrial.backends.native.capabilities import Capabilities
+from seatrial.backends.native.kernel import Kernel, Variant
+from seatrial.backends.native.operations import OPERATIONS, WEIGHT_ARGUMENTS, Workspace
+from seatrial.backends.native.shader import Shader
+from seatrial.backends.native.weights import Weights
+from seatrial.core.case import Case
+from seatrial.core.profile import Profile, load_profile
+from seatrial.core.record import Record, Status
+from seatrial.core.units import plural
+from seatrial.ops import get_op, operands, parse_case
+from seatrial.preflight.verdict import outcome, tolerated
+from seatrial.preflight.wgsl.fit import judge_entry
+from seatrial.preflight.wgsl.module import Module, Needs
+from seatrial.trials.rig import Rig
+
+_BEST_FIRST = (Status.PASS, Status.WARNING, Status.UNKNOWN, Status.MISFIT)
+
+
+class _Nothing:
+    """A device on which every call succeeds and does nothing. Choosing a variant takes shapes and no memory."""
+
+    def __getattr__(self, name: str) -> "_Nothing":
+        return self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> "_Nothing":
+        return self
+
+
+def _kernels(case: Case) -> list[Kernel]:
+    op, gpu = get_op(case.op), _Nothing()
+    space: Any = SimpleNamespace(gpu=gpu)
+    space.scratch = lambda *shape, dtype="f32": Workspace.scratch(space, *shape, dtype=dtype)
+    space.results = [space.scratch(*result.shape, dtype=result.dtype) for result in op.results(case)]
+    space.y = space.results[0]
+
+    def placed(position: int, operand: Any) -> Any:
+        if not isinstance(operand, operands.Tensor | operands.Weights):
+            return operand
+        if position not in WEIGHT_ARGUMENTS.get(case.op, ()):
+            return space.scratch(*operand.shape, dtype=operand.dtype)
+        sizes = math.prod(operand.shape[:-2]), operand.shape[-2], operand.shape[-1]
+        if isinstance(operand, operands.Weights):
+            return Weights((), operand.format, *sizes, operand.group_size)
+        return Weights((), operand.dtype, *sizes)
+
+    arguments = [placed(position, operand) for position, operand in enumerate(op.operands(case))]
+    return OPERATIONS[case.op](space, *arguments)
+
+
+def _capabilities(profile: Profile) -> Capabilities:
+    """What `native` would compile with there. It uses no feature that is not known to work."""
+    limits = load_profile("webgpu-default").limits | profile.limits
+    return Capabilities(limits, frozenset(name for name, has in profile.features.items() if has))
+
+
+@cache
+def _read(shader: Shader) -> tuple[Needs, list[str]]:
+    module = Module(shader.source)
+    return module.needs("main"), module.features
+
+
+def _judge(variant: Variant, profile: Profile) -> Record:
+    """The worst of its shaders, and among equals the largest."""
+    records = [judge_entry(*_read(shader), profile) for shader in variant.shaders]
+    return max(records, key=lambda r: (_BEST_FIRST.index(r.status), r.metrics["thread_array_bytes"]))
+
+
+def _problems(cases: list[str]) -> Iterator[tuple[Case, Kernel | None, str]]:
+    """Each kernel of each case, with a name that no other of that case has."""
+    for case in map(parse_case, cases):
+        kernels = _kernels(case) if case.op in OPERATIONS else []
+        if not kernels:
+            yield case, None, ""
+        for number, kernel in enumerate(kernels, 1):
+            yield case, kernel, f"{kernel.name}#{number}" if len(kernels) > 1 else kernel.name
+
+
+def variants(rig: Rig, cases: list[str], profile: Any) -> list[Record]:
+    """Every variant, in the order in which `native` tries them."""
+    profile, found = convert(profile, Profile), []
+    device = _capabilities(profile)
+    for case, kernel, name in _problems(cases):
+        if kernel is None:
+            found.append(outcome(Status.UNSUPPORTED, None, f"native has no {case.op}", op=case.op, case=case.id))
+            continue
+        judged = {variant.name: _judge(variant, profile) for variant in kernel.variants(device)}
+        taken = next((other for other, record in judged.items() if record.status in _BEST_FIRST[:2]), None)
+        for variant, record in judged.items():
+            record.op, record.case = case.op, f"{case.id} {name}[{variant}]"
+            record.details |= {"launched_by": case.id, "kernel": name, "configuration": {"variant": variant}}
+            if record.status.failed and taken:
+                tolerated(record, f"native sets it aside for {taken}")
+            found.append(record)
+    return found
+
+
+def families(rig: Rig, cases: list[str], profiles: list[Any]) -> list[Record]:
+    """One Record for each family and target: that of the kernel whose best variant fares worst."""
+    by_family: dict[str, list[tuple[Case, Kernel]]] = defaultdict(list)
+    for case, kernel, _ in _problems(cases):
+        if kernel:
+            by_family[type(kernel).__module__.rpartition(".")[2]].append((case, kernel))
+    found = []
+    for profile in convert(profiles, list[Profile]):
+        device = _capabilities(profile)
+        for family, problems in by_family.items():
+            bests = [(case, *_best(kernel, device, profile)) for case, kernel in problems]
+            case, variant, record, _ = max(bests, key=lambda best: _BEST_FIRST.index(best[2].status))
+            if record.status is Status.PASS:
+                record.metrics, record.details = {}, {}
+                message = f"In {plural(len(bests), 'case')}, each kernel has a variant that fits."
+                message += " Registers are unknown off the device"
+                pressed = sum(best[3] for best in bests)
+                message += f", and in {pressed} a variant that is tried earlier may spill." if pressed else "."
+            else:
+                message = f"The best variant for {case.id} is {variant}. {record.message}"
+            found.append(replace(record, case=family, target=profile.name, device=profile.device, message=message))
+    return found
+
+
+def _best(kernel: Kernel, device: Capabilities, profile: Profile) -> tuple[str, Record, bool]:
+    """The best variant, and whether one before it is short of registers. None is rendered after the first pass."""
+    judged = []
+    for variant in kernel.variants(device):
+        judged.append((variant.name, _judge(variant, profile)))
+        if judged[-1][1].status is Status.PASS:
+            break
+    name, record = min(judged, key=lambda pair: _BEST_FIRST.index(pair[1].status))
+    return name, record, any(other.cause == "registers" for _, other in judged)
