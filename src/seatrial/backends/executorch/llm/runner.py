@@ -1,0 +1,114 @@
+"""Runs a `.pte` decoder in ExecuTorch's runtime, by the calling convention that its inputs show.
+
+| Exporter | Inputs of `forward` |
+|---|---|
+| `export_llm`, and Seatrial | tokens `[1, n]`, and the position of the first `[1]` |
+| optimum and transformers | tokens `[1, n]`, and the position of each `[n]` |
+| any, with no cache | every token so far `[1, n]` |
+"""
+
+from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from executorch.extension.pybindings import portable_lib
+
+from seatrial.backends.engine import Engine
+from seatrial.backends.executorch.call import _explained
+from seatrial.backends.executorch.llm.program import Contents
+from seatrial.core.errors import UsageError
+
+# The numbers of schema/scalar_type.fbs.
+INTEGERS = {3: torch.int32, 4: torch.int64}
+FLOAT_TYPES = {5: "f16", 6: "f32", 15: "bf16"}
+
+# Importing this registers the kernels for attention and the cache.
+import_module("executorch.extension.llm.custom_ops.custom_ops")
+
+
+class Runner(Engine):
+    def __init__(self, context_tokens: int) -> None:
+        super().__init__()
+        self._context_tokens = context_tokens
+        self._output: torch.Tensor | None = None
+
+    def use(self, path: Path, contents: Contents) -> None:
+        inputs = [slot for slot in contents.inputs if slot and slot.scalar_type in INTEGERS]
+        ranks = [len(slot.shape) for slot in inputs]
+        gives = contents.outputs[0] if contents.outputs else None
+        if len(inputs) < len(contents.inputs) or ranks not in ([2], [2, 1]) or inputs[0].shape[0] != 1 or not gives:
+            shapes = ", ".join(str(list(slot.shape)) if slot else "a number" for slot in contents.inputs) or "nothing"
+            raise UsageError(
+                f"{path} is not a language model that Seatrial can call: its `forward` takes {shapes}, "
+                "and not integer tokens [1, n] with or without their positions."
+            )
+        tokens = inputs[0]
+        if not tokens.dynamic and (tokens.shape[1] > 1 or len(inputs) == 1):
+            raise UsageError(
+                f"{path} takes exactly {tokens.shape[1]} tokens a call, so it cannot decode one after another. "
+                "Export it with a cache, or with dynamic shapes."
+            )
+        self._path, self._piece = path, tokens.shape[1]
+        self._dtypes = [INTEGERS[slot.scalar_type] for slot in inputs]
+        self._has_cache, self._each_position = len(inputs) == 2, len(inputs) == 2 and inputs[1].shape != (1,)
+        self.details |= {"file": str(path), "kv_cache": self._has_cache, "tokens_a_call": self._piece}
+        self.metrics["program_bytes"] = path.stat().st_size
+
+    def load(self) -> None:
+        self.profile(False)
+        names = {self._program.get_method_name(index) for index in range(self._program.num_methods())}
+        stated = next((name for name in ("get_max_context_len", "get_max_seq_len") if name in names), None)
+        limit = self._program.load_method(stated)([])[0] if stated else None
+        if (limit := limit if self._has_cache else self._piece) and limit < self._context_tokens:
+            raise UsageError(
+                f"{self._path} holds at most {limit:,} tokens, and this run needs {self._context_tokens:,}. "
+                "Lower --tokens, --text-tokens or the prompt's length, or export it with a longer context."
+            )
+
+    def profile(self, on: bool) -> Any:
+        """Loads the program again with an empty cache, and returns what writes its ETDump."""
+        self.close()
+        # export_llm can leave the weights in a file beside the program.
+        data = self._path.with_suffix(".ptd")
+        beside = {"data_path": str(data)} if data.is_file() else {}
+        with _explained():
+            self._program: Any = portable_lib._load_program(str(self._path), enable_etdump=on, **beside)
+            self._method: Any = self._program.load_method("forward")
+        self.reset()
+        return self._program
+
+    def feed(self, tokens: Sequence[int]) -> int:
+        start = len(self._tokens)
+        self._tokens += tokens
+        if self._has_cache:
+            for first in range(start, len(self._tokens), self._piece):
+                piece = self._tokens[first : first + self._piece]
+                output = self._call([piece], range(first, first + (len(piece) if self._each_position else 1)))
+        else:
+            output = self._call([self._tokens])
+        if not output.is_floating_point():
+            return int(output.flatten()[-1])
+        last = output.flatten(0, -2)[-1] if output.dim() > 1 else output
+        self._output = last.float()
+        return int(self._output.numpy().argmax())
+
+    def _call(self, *values: Sequence[Any]) -> torch.Tensor:
+        # The runtime reads these where they are, so they must outlive the call.
+        inputs = [torch.tensor(value, dtype=dtype) for value, dtype in zip(values, self._dtypes, strict=True)]
+        with _explained():
+            self._method.set_inputs(inputs)
+            self._method.execute()
+        return self._method.get_outputs(False)[0]
+
+    def logits(self) -> np.ndarray | None:
+        return None if self._output is None else self._output.numpy().copy()
+
+    def reset(self) -> None:
+        """As ExecuTorch's own runner does. What lies in the cache past a call's position is never attended to."""
+        self._tokens: list[int] = []
+
+    def close(self) -> None:
+        self._output = self._method = self._program = None
