@@ -76,6 +76,16 @@ class FaultyBackend(seatrial.Backend):
         limit = int(self.context.options.get("buffer", 0)) or None
         return seatrial.Device(name="fake", kind="gpu", api="none", buffer_bytes=limit, memory_bytes=1 << 30)
 
+    def engine(self, model, context_tokens):
+        from seatrial.backends.numpy.llm import NumpyEngine
+
+        class Stalling(NumpyEngine):
+            def generate(engine, token, count):
+                yield from super().generate(token, 4)
+                self.strike("decode")
+
+        return Stalling(model)
+
     def prepare(self, task):
         if task.case.op != "softmax":
             raise seatrial.Unsupported("softmax alone")

@@ -32,6 +32,8 @@ _GGUF_PARTS = {
     "mlp.down_proj": "ffn_down",
 }
 _RANDOM_ROWS = 256
+# Cached weights are keyed by it, so it must rise with any change to how they are drawn.
+_RECIPE = 1
 
 
 def gguf_name(name: str) -> str:
@@ -133,8 +135,10 @@ class Seeded(Checkpoint):
     def read(self, name: str, rows: slice) -> Weight:
         shape, key = self._shapes[name], (self._seed, zlib.crc32(name.encode()))
         if len(shape) == 1:
-            centre = 0 if name.endswith("bias") else 1
-            return (np.random.default_rng(key).random(shape) + centre - 0.5)[rows].astype(NUMPY[self._dtype])
+            rng = np.random.default_rng(key)
+            # Gains of both signs keep a tied output layer from favouring the token that it was just given.
+            centres = 0 if name.endswith("bias") else rng.choice([-1, 1], shape)
+            return (rng.random(shape) + centres - 0.5)[rows].astype(NUMPY[self._dtype])
         first, stop, _ = rows.indices(shape[0])
         values = np.empty((stop - first, shape[1]), NUMPY[self._dtype])
         spread = np.float32((2 if name in (EMBEDDING, OUTPUT) else 1) / shape[1] ** 0.5)
@@ -146,4 +150,4 @@ class Seeded(Checkpoint):
 
     def identity(self) -> str:
         # NumPy does not promise the same stream from one release to the next.
-        return repr((self._dtype, self._seed, np.__version__))
+        return repr((_RECIPE, self._dtype, self._seed, np.__version__))

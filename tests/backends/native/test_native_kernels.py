@@ -9,7 +9,7 @@ from driving import seatrial, trial
 from seatrial import quant
 from seatrial.backends.native.dispatch import submit
 from seatrial.backends.native.families.attention import Attention
-from seatrial.backends.native.families.elementwise import Elementwise
+from seatrial.backends.native.families.elementwise import Elementwise, Rope, frequency_table
 from seatrial.backends.native.families.flat import FlatKernel
 from seatrial.backends.native.families.linear import Linear
 from seatrial.backends.native.families.rows import RowKernel
@@ -33,7 +33,7 @@ CASES = [
     "layer_norm:rows=13,cols=203,data=shifted,dtype=f32",
     *(f"sdpa:b=2,h=4,hkv=2,q=9,kv=70,d=40,mask={mask},dtype=f32" for mask in ("padding", "bias", "lowest", "empty")),
     "sdpa:h=2,q=40,kv=33,d=256,causal=1,data=peaked,dtype=f16",
-    *(f"rope:tokens=7,h=5,d=74,start=16000000,interleaved={flag},dtype=f32" for flag in (0, 1)),
+    *(f"rope:tokens=7,h=5,d=74,start=70000,interleaved={flag},dtype=f32" for flag in (0, 1)),
     *(f"gelu:rows=13,cols=203,tanh={flag},data=wide,dtype=f32" for flag in (0, 1)),
     "silu:rows=13,cols=203,data=negative,dtype=f32",
     "swiglu:rows=13,cols=203,dtype=f32",
@@ -104,6 +104,20 @@ def test_narrowing_rounds_as_numpy_does_around_every_16_bit_value(rig, dtype):
     kernel = Elementwise("cast", Tensor.upload(gpu, x), y)
     submit(gpu, rig.backend.library.choose(kernel).dispatches)
     np.testing.assert_array_equal(y.download(gpu).astype(np.float32), right.astype(np.float32))
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_rope_is_exact_at_positions_where_float32_angles_are_useless(rig, interleaved):
+    gpu, radians = rig.backend.gpu, 10_000.0 ** -(np.arange(37) / 37)
+    x, positions = np.random.default_rng(0).standard_normal((7, 5, 74), np.float32), 16_000_000 + np.arange(7)
+    y, inputs = Tensor.zeros(gpu, x.shape, "f32"), (Tensor.upload(gpu, a) for a in (x, positions.astype(np.int32)))
+    submit(gpu, rig.backend.library.choose(Rope(*inputs, frequency_table(gpu, radians), interleaved, y)).dispatches)
+
+    def pairs(array):
+        return array[..., ::2] + 1j * array[..., 1::2] if interleaved else array[..., :37] + 1j * array[..., 37:]
+
+    right = pairs(x) * np.exp(1j * positions[:, None, None] * radians)
+    np.testing.assert_allclose(pairs(y.download(gpu)), right, atol=1e-5)
 
 
 def test_attention_reads_only_the_used_part_of_a_longer_cache(rig):

@@ -43,6 +43,8 @@ def loaded(rig: Rig, source: Source, context_tokens: int) -> Iterator[Loaded]:
         rig.enter("convert", "compile")
         if source.program:
             engine = rig.backend.program_engine(Path(source.program), context_tokens)
+            if model and not model.quant and engine.numerics.operands == "int8_token":
+                model = open_model(source.name, "8da4w", rig.seed, source.location)
         else:
             assert model is not None
             # A backend that cannot run it says so before any time goes into quantising.

@@ -1,0 +1,102 @@
+"""Whole models on `native`, judged by the `llm` trial against the reference."""
+
+from dataclasses import replace
+
+import pytest
+from small_models import BASE, CONFIGS, llm, write_folder, write_gguf
+
+from seatrial.backends.native.families.attention import DECODE, LIGHT_PREFILL, WHOLE_DECODE
+from seatrial.backends.native.families.linear import FUSED, MEDIUM_TILE, PLAIN_MATVEC
+from seatrial.backends.native.footprint import footprint
+from seatrial.core.profile import load_profile
+from seatrial.models.model import open_model
+
+WIDE = BASE | {"model_type": "llama", "hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4}
+
+
+def passes(record):
+    assert record.status == "pass", (record.message, record.details.get("stack"))
+    assert not any("failed" in why for aside in record.details["set_aside"].values() for why in aside.values())
+    return record
+
+
+@pytest.mark.parametrize(("family", "quant"), [("llama", "8da4w"), ("qwen2", "f16"), ("qwen3", "8da4w")])
+def test_each_architecture_is_right(rig, tmp_path, family, quant):
+    record = passes(llm(rig, write_folder(tmp_path, CONFIGS[family]), quant))
+    assert record.metrics["error_over_bound"] < 0.75
+    assert record.metrics["generated_tokens"] == 6
+
+
+def test_a_gguf_file_may_mix_every_format_that_has_a_kernel(rig, tmp_path):
+    formats = {"embed": "q6_k", "v_proj": "q6_k", "o_proj": "q8_0", "down": "iq4_nl", "lm_head": "q4_0", "": "q4_k"}
+    file = write_gguf(tmp_path / "m.gguf", WIDE, lambda name: next(formats[part] for part in formats if part in name))
+    assert passes(llm(rig, file)).details["arithmetic"].startswith("q4_k+q6_k+")
+
+
+def test_a_format_with_no_kernel_is_named_and_can_be_converted(rig, tmp_path):
+    file = write_gguf(tmp_path / "m.gguf", CONFIGS["llama"], lambda name: "q5_0")
+    refused = llm(rig, file)
+    assert refused.status == "unsupported" and "q5_0" in refused.message
+    passes(llm(rig, file, "8da4w"))
+
+
+def test_a_prompt_of_several_chunks_is_right_and_so_is_decoding_across_a_replanning(rig, tmp_path, monkeypatch):
+    monkeypatch.setattr("seatrial.backends.native.footprint.PROMPT_CHUNK", 64)
+    folder = write_folder(tmp_path, CONFIGS["llama"])
+    passes(llm(rig, folder, "8da4w", depth="124", prompt_tokens="129", tokens="8"))
+
+
+@pytest.mark.parametrize(
+    "tiling", [FUSED[0], MEDIUM_TILE, DECODE[0], WHOLE_DECODE, LIGHT_PREFILL], ids=lambda t: t.name
+)
+def test_the_variants_that_a_gpu_chooses_are_right_in_a_model(rig, monkeypatch, tiling):
+    monkeypatch.setattr(rig.backend.library, "forced", tiling.name)
+    record = passes(llm(rig, "tiny", "8da4w", prompt_tokens="70"))
+    assert tiling.name in record.details["variants"].values()
+    if tiling == FUSED[0]:
+        assert record.metrics["step_dispatches"] == 2 * 6 + 3
+
+
+def test_compiled_in_sizes_and_tuning_between_steps_leave_it_right(start, tmp_path, monkeypatch):
+    rig = start(tune="on")
+    gpu = rig.backend.gpu
+    monkeypatch.setattr(gpu, "capabilities", replace(gpu.capabilities, software=False))
+    monkeypatch.setattr("seatrial.backends.native.timing.FLUSH_BYTES", 1 << 20)
+    monkeypatch.setattr("seatrial.backends.native.families.linear.FUSED", FUSED[:2])
+    monkeypatch.setattr("seatrial.backends.native.families.linear.MATVECS", (PLAIN_MATVEC,))
+    config = WIDE | {"num_hidden_layers": 1, "intermediate_size": 4096}
+    variants = passes(llm(rig, write_folder(tmp_path, config), "8da4w", prompt="a", text_tokens=4)).details["variants"]
+    assert variants["decode gate and up"].startswith("fused")
+    assert "NORM,gate" in rig.backend.library._cache.path.read_text()
+
+
+def test_queueing_ahead_changes_no_token(start, rig):
+    waiting, ahead = (passes(llm(each, "tiny", "8da4w", tokens="20")) for each in (start(ahead="off"), rig))
+    assert waiting.text == ahead.text and len(set(ahead.text.split())) > 5
+    assert (waiting.details["queued_ahead"], ahead.details["queued_ahead"]) == (0, 1)
+
+
+def test_it_runs_with_no_optional_feature_under_a_profile(start):
+    record = passes(llm(start(profile=load_profile("webgpu-default"), without="all"), "tiny", "8da4w"))
+    assert record.details["variants"]["decode qkv"] == "matvec-plain"
+
+
+def test_matrices_over_the_buffer_limit_are_split_and_a_model_over_the_working_set_is_skipped(start, tmp_path):
+    folder = write_folder(tmp_path, WIDE | {"vocab_size": 2500, "intermediate_size": 1200, "num_hidden_layers": 1})
+    passes(llm(start(limits={"buffer_bytes": 1200 << 10}), folder, "f32"))
+    refused = llm(start(limits={"working_set_bytes": 9 << 20}), folder, "f32")
+    assert (refused.status, refused.cause, refused.metrics["limit_bytes"]) == ("skipped", "out_of_memory", 9 << 20)
+
+
+def test_the_footprint_is_what_it_allocates_and_closing_frees_it(rig):
+    model, held = open_model("tiny", "8da4w"), rig.backend.gpu.held_bytes
+    measured = passes(llm(rig, "tiny", "8da4w", context=1024)).metrics["peak_device_bytes"]
+    assert footprint(model.architecture, model.format, 1024).total_bytes == pytest.approx(measured, rel=0.005)
+    assert rig.backend.gpu.held_bytes == held
+
+
+def test_a_fused_kernel_that_is_wrong_is_set_aside(start, plant):
+    plant("+ residual[at]", "- residual[at]", lambda shader: shader.constants.get("LANES") == 8)
+    record = llm(start(), "tiny", "8da4w")
+    assert record.status == "pass", record.message
+    assert "failed its self-test" in record.details["set_aside"]["decode down"]["matvec-64-l8-r2-u1"]

@@ -1,0 +1,182 @@
+"""The `llm` trial's verdicts and figures, on a NumPy engine with faults planted in it."""
+
+import math
+import time
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from driving import rig_for
+from small_models import CONFIGS, llm, write_folder
+
+from seatrial.backends.base import Context
+from seatrial.backends.numpy import NumpyBackend
+from seatrial.backends.numpy.llm import NumpyEngine
+from seatrial.core.numerics import Numerics
+from seatrial.models.model import open_model
+from seatrial.models.plan import BUILT_IN_TEXT
+from seatrial.models.reference import Reference, Stream
+from seatrial.models.tokenizer import open_tokenizer
+from seatrial.trials.llm.quality import log_softmax
+
+
+def run(engine=NumpyEngine, model="tiny", quant="8da4w", **flags):
+    backend = NumpyBackend(Context())
+    backend.engine = lambda model, context: engine(model)
+    return llm(rig_for(backend), model, quant, **flags)
+
+
+def with_architecture(**changes):
+    return lambda model: NumpyEngine(replace(model, architecture=replace(model.architecture, **changes)))
+
+
+def with_matrix(part, change):
+    class Changed(NumpyEngine):
+        def load(self):
+            super().load()
+            name = next(name for name in reversed(self._matrices) if part in name)
+            self._matrices[name] = change(self._matrices[name].copy())
+
+    return Changed
+
+
+def without_last_column(matrix):
+    matrix[:, -1] = 0
+    return matrix
+
+
+class ForgetsTheFirstToken(NumpyEngine):
+    def feed(self, tokens):
+        for values in self._stream.cache.values():
+            values[:, 0] = 0
+        return super().feed(tokens)
+
+
+class KeepsItsCache(NumpyEngine):
+    def reset(self):
+        if not hasattr(self, "_stream"):
+            super().reset()
+
+
+class WrongOnLongPrompts(NumpyEngine):
+    def feed(self, tokens):
+        return super().feed([*tokens[:32], *[0] * (len(tokens) - 32)] if len(tokens) > 32 else tokens)
+
+
+class RepeatsItself(NumpyEngine):
+    def generate(self, token, count):
+        return (self.feed([token]) for _ in range(count))
+
+
+class SkipsWorkWhenTimed(NumpyEngine):
+    runs = 0
+
+    def generate(self, token, count):
+        self.runs += 1
+        return super().generate(token, count) if self.runs == 1 else iter([token] * count)
+
+
+class CoarserThanItSays(NumpyEngine):
+    def reset(self):
+        self._stream = Stream(Numerics(activations="bf16"), keeps_cache=True)
+        self.numerics = Numerics(activations="f16")
+
+
+class EndsEarly(NumpyEngine):
+    def generate(self, token, count):
+        return super().generate(token, count - 1)
+
+
+class GivesNoLogits(NumpyEngine):
+    def logits(self):
+        return None
+
+
+class GivesNoLogitsAndWrongTokens(GivesNoLogits):
+    def feed(self, tokens):
+        return (super().feed(tokens) + 1) % 512
+
+
+FAULTS = {
+    "RoPE's base doubled": (with_architecture(rope_theta=20_000.0), "times as far"),
+    "a layer left out": (with_architecture(layers=1), "times as far"),
+    "one matrix 10% too large": (with_matrix("o_proj", lambda matrix: matrix * 1.1), "times as far"),
+    "a NaN": (with_matrix("embed", lambda matrix: np.where(np.arange(512)[:, None] == 9, np.nan, matrix)), "are NaN"),
+    "a key lost in decoding": (ForgetsTheFirstToken, "times as far"),
+    "a cache that is not emptied": (KeepsItsCache, "as it generated"),
+    "a long prompt": (WrongOnLongPrompts, "as it generated"),
+    "a token that is not fed back": (RepeatsItself, "as it generated"),
+    "no work in the timed runs": (SkipsWorkWhenTimed, "as it generated"),
+    "too few tokens": (EndsEarly, "asked for 5 tokens and gave 4"),
+    "wrong tokens and no logits": (GivesNoLogitsAndWrongTokens, "it chose"),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_is_wrong_even_under_8da4w_and_has_no_speed(fault):
+    engine, said = FAULTS[fault]
+    record = run(engine)
+    assert (record.status, record.cause) == ("wrong", "wrong_result"), record.message
+    assert said in record.message
+    assert not [name for name in record.metrics if name.endswith(("_tok_s", "_us"))]
+
+
+@pytest.mark.parametrize("engine", [with_architecture(rope_theta=11_000.0), with_matrix("down", without_last_column)])
+def test_a_fault_that_is_smaller_than_the_rounding_of_8da4w_is_found_with_float_activations(engine):
+    assert run(engine, quant="q4_0").metrics["error_over_bound"] > 50
+
+
+def test_arithmetic_that_is_coarser_than_declared_is_wrong():
+    assert run(CoarserThanItSays, quant="f32").status == "wrong"
+
+
+def test_an_engine_with_no_logits_is_judged_by_its_tokens():
+    record = run(GivesNoLogits)
+    assert record.status == "pass" and "kl_nats" not in record.metrics and "top1_agreement" in record.metrics
+
+
+def test_random_weights_are_labelled_and_have_no_perplexity():
+    record = run()
+    assert (record.status, record.details["random_weights"], "perplexity" in record.metrics) == ("pass", True, False)
+    assert "random weights" in record.message
+    assert record.metrics["kl_nats"] == pytest.approx(record.metrics["expected_kl_nats"], rel=0.1)
+
+
+def test_perplexity_is_that_of_the_text_after_its_first_tokens(tmp_path):
+    folder = write_folder(tmp_path, CONFIGS["qwen2"])
+    (tmp_path / "own.txt").write_text(BUILT_IN_TEXT.read_text()[100:], encoding="utf-16")
+    tokens = open_tokenizer(tmp_path / "tokenizer.json").encode(BUILT_IN_TEXT.read_text()[100:].strip())[:50]
+    shares = log_softmax(Reference(open_model(folder)).logits([Stream()], tokens, range(15, 49))[0])
+    right = math.exp(-shares[np.arange(34), tokens[16:]].mean())
+    metrics = run(model=folder, quant=None, text=str(tmp_path / "own.txt"), text_tokens=50).metrics
+    assert [metrics["perplexity"], metrics["reference_perplexity"]] == pytest.approx([right, right], rel=1e-4)
+    assert (metrics["text_tokens"], metrics["top1_agreement"]) == (34, 1)
+
+
+class Clock:
+    """Time that passes only in the engine: 1 ms for each token, and more once it is `hot`."""
+
+    def __init__(self, monkeypatch, hot_after=math.inf):
+        self.now = 0.0
+        monkeypatch.setattr(time, "perf_counter", lambda: self.now)
+        clock = self
+
+        class Timed(NumpyEngine):
+            def feed(self, tokens):
+                clock.now += len(tokens) * (1e-3 if hot_after == math.inf else 0.1 + 0.05 * (clock.now > hot_after))
+                return super().feed(tokens)
+
+        self.engine = Timed
+
+
+def test_rates_count_the_prompt_alone_and_the_tokens_after_the_first(monkeypatch):
+    metrics = run(Clock(monkeypatch).engine, depth="9", prompt_tokens="20").metrics
+    assert [metrics["prefill_tok_s"], metrics["decode_tok_s"]] == pytest.approx([1000, 1000])
+    assert [metrics[f"{name}_us"] for name in ("first_token", "forward", "token_p99")] == pytest.approx([2e4, 1e3, 1e3])
+    assert metrics["gb_s"] == pytest.approx(metrics["moved_bytes"] / 1e6)
+
+
+@pytest.mark.parametrize(("hot_after", "status"), [(12, "warning"), (1e9, "pass")])
+def test_a_device_that_slows_down_in_a_long_run_is_flagged(monkeypatch, hot_after, status):
+    record = run(Clock(monkeypatch, hot_after).engine, prompt="a", tokens="60")
+    assert (record.status, "drifted by +50%" in record.message) == (status, status == "warning"), record.message
