@@ -173,3 +173,15 @@ def test_skip_keeps_a_case_from_running_and_says_so(tmp_path):
     kernel_file(tmp_path, HALF_WRONG)
     outcome = seatrial(*THREE, "--skip", "*cols=2,*", "--json", cwd=tmp_path)
     assert (outcome.status, [record["status"] for record in outcome.records]) == (0, ["pass", "skipped", "pass"])
+
+
+def test_the_default_run_has_every_kind_of_trial_and_resuming_repeats_none(tmp_path):
+    flags = "run", "--backend=native", "--out=run", "--skip=*dtype=*"
+    outcome = seatrial(*flags, cwd=tmp_path)
+    assert outcome.status == 0, outcome.out[-2000:] + outcome.err
+    records = stored(tmp_path / "run")
+    judged = [record for record in records if record["status"] in ("pass", "warning")]
+    assert {record["kind"] for record in judged} == {"device", "llm", "trace", "preflight"}
+    assert (tmp_path / "run/trace.json").exists() and "fit the limits of intel-iris-650, iphone" in outcome.out
+    assert seatrial(*flags, "--resume", cwd=tmp_path).status == 0
+    assert len(stored(tmp_path / "run")) == len(records)

@@ -120,3 +120,13 @@ def test_shards_without_a_plan_split_the_cases(tmp_path):
         for shard in ([], ["--shard", "1/2"], ["--shard", "2/2"])
     )
     assert all(parts) and sorted(parts[0] + parts[1]) == whole
+
+
+def test_a_plan_runs_a_model_traces_it_and_preflights_it(run_plan):
+    entry = 'trial = ["llm", "trace", "preflight"]\nbackend = "numpy"\ntokens = "2/3"\ntarget = "m1-8gb"'
+    done = run_plan(f'[[jobs]]\nmodel = "tiny"\nquant = "8da4w"\nprompt_tokens = 5\n{entry}')
+    records = printed(done)
+    assert done.returncode == 0, done.stderr
+    assert [r.case for r in records if r.kind == "llm"] == [f"generate:prompt=5,tokens={n},quant=8da4w" for n in (2, 3)]
+    assert [r.case for r in records if r.kind == "trace"] == ["decode:prompt=5,quant=8da4w"]
+    assert {r.target for r in records if r.kind == "preflight"} == {"m1-8gb"}

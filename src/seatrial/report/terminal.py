@@ -6,12 +6,14 @@ import time
 from collections import Counter, defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from seatrial.core.record import BACKEND_UNAVAILABLE, Record, Status
 from seatrial.core.text import printable
 from seatrial.core.units import plural
 from seatrial.report import generations, tables
+from seatrial.report.timeline_text import trace_lines
 from seatrial.results.tally import Exit, Tally
 
 if TYPE_CHECKING:
@@ -38,6 +40,8 @@ class Terminal:
         self._colour = self._live and not os.environ.get("NO_COLOR")
         self._lines = not quiet and not self._live
         self._sdpa_table = sdpa_table
+        self.folder = Path()
+        """The run's, for the paths that it prints."""
         self._progress: Progress | None = None
         self._groups: dict[tuple[Any, ...], _Group] = {}
         self._devices: list[Record] = []
@@ -47,16 +51,20 @@ class Terminal:
         self._matrix = tables.SupportMatrix()
         self._remarks: list[str] = []
         self._generations: dict[tuple[str | None, ...], list[Record]] = defaultdict(list)
+        self._traces: list[Record] = []
+        self._fits: Counter[tuple[str | None, bool]] = Counter()
         self._last_line = time.monotonic()
 
     def working(self, activity: str) -> None:
+        self._last_line = time.monotonic()
         if self._live:
             self._update(description=printable(activity))
 
     def progress(self, subject: str, activity: str) -> None:
         """A pipe gets a line on standard error now and then, so that a long step is not taken for a hang."""
-        self.working(f"{subject.partition(' ')[0]} {activity}")
-        if not self._live and time.monotonic() - self._last_line > _PROGRESS_SECONDS:
+        if self._live:
+            self.working(f"{subject.partition(' ')[0]} {activity}")
+        elif time.monotonic() - self._last_line > _PROGRESS_SECONDS:
             self._last_line = time.monotonic()
             with suppress(OSError):
                 print(printable(f"{subject}: {activity}"), file=sys.stderr, flush=True)
@@ -110,6 +118,7 @@ class Terminal:
             self._update(advance=1)
         if self._lines and not stored_earlier and record.cause != BACKEND_UNAVAILABLE:
             what = f"{record.kind} {record.backend} {record.case or ''}".rstrip()
+            what += f" for {record.target}" if record.kind == "preflight" else ""
             said = "" if (record.kind, status) == ("check", Status.PASS) else f": {' '.join(record.message.split())}"
             self.say(f"{status:<11} {what}{said}")
         self._matrix.add(record)
@@ -125,6 +134,10 @@ class Terminal:
             self._devices.append(record)
         if record.kind == "llm" and status not in (Status.UNSUPPORTED, Status.SKIPPED):
             self._generations[record.model, record.case].append(record)
+        if record.kind == "trace" and status.judged and not status.failed:
+            self._traces.append(record)
+        if record.kind == "preflight" and status.judged:
+            self._fits[record.target, status.failed] += 1
         if record.kind == "bench" and ("device_us" in record.metrics or self._sdpa_table):
             self._timed += 1
             if self._timed <= _MOST_TIMINGS:
@@ -140,6 +153,7 @@ class Terminal:
             self._table((header, rows))
         self._show_timings()
         self._show_generations()
+        self._show_survey()
         self._show_not_run()
         self.say("")
         for line in self._remarks:
@@ -202,6 +216,15 @@ class Terminal:
             self._table(generations.table(records), left=(0, 1))
             for line in generations.lines(records):
                 self.say(f"  {line}")
+
+    def _show_survey(self) -> None:
+        for record in self._traces:
+            self._heading(f"Trace of {record.backend} {record.model or ''} {record.case}".replace("  ", " "))
+            for line in trace_lines(record, self.folder):
+                self.say(f"  {line}".rstrip())
+        if fitting := [str(target) for target, _ in self._fits if not self._fits.get((target, True))]:
+            self._heading("Preflight")
+            self.say(f"  native's kernels fit the limits of {', '.join(dict.fromkeys(fitting))}.")
 
     def _show_not_run(self) -> None:
         if self._not_run:

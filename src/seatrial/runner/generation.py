@@ -41,10 +41,10 @@ class Generation:
     reference: str | None = None
 
     def jobs(self, seconds: float) -> list[Job]:
-        counts, depths = _counts("--tokens", self.tokens, 1), _counts("--depth", self.depth, 0)
-        lengths = _counts("--prompt-tokens", self.prompt_tokens, 1) if self.prompt_tokens else []
+        amounts, depths = counts("--tokens", self.tokens, 1), counts("--depth", self.depth, 0)
+        lengths = counts("--prompt-tokens", self.prompt_tokens, 1) if self.prompt_tokens else []
         quants = list(dict.fromkeys(map(known_quant, self.quants))) or [None]
-        if (total := len(counts) * len(depths) * max(len(lengths), 1) * len(quants)) > _MOST_JOBS:
+        if (total := len(amounts) * len(depths) * max(len(lengths), 1) * len(quants)) > _MOST_JOBS:
             raise UsageError(f"the sweep has {total:,} cases, and the limit is {_MOST_JOBS:,}.")
         found = [find_source(self.model, quant, self.tokenizer, self.reference) for quant in quants]
         source, model = found[0]
@@ -58,7 +58,7 @@ class Generation:
         if not given:
             raise UsageError("the prompt is empty, and a model needs a token to start from.")
         jobs = []
-        for (source, _), depth, length, count in product(found, depths, lengths or [len(given)], counts):
+        for (source, _), depth, length, count in product(found, depths, lengths or [len(given)], amounts):
             if depth + length + count > limit:
                 earlier = f"a depth of {depth:,}, " if depth else ""
                 needs = f"{earlier}a prompt of {length:,} tokens and {count:,} more need {depth + length + count:,}"
@@ -133,7 +133,8 @@ def _require_program(path: Path) -> None:
         require_whole(path, max(program, segments_at + segments * (length >= 32)))
 
 
-def _counts(flag: str, text: str, least: int) -> list[int]:
+def counts(flag: str, text: str, least: int) -> list[int]:
+    """The values of a sweep."""
     values = [value for part in text.split("/") for value in span(part)]
     if not all(value.isascii() and value.isdigit() and len(value) < 9 and int(value) >= least for value in values):
         raise UsageError(f"{flag} takes whole numbers from {least} up, as 128, 128/512 or 64..1024, and not {text!r}.")

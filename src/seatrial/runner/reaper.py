@@ -10,6 +10,9 @@ import subprocess
 import sys
 from contextlib import suppress
 from functools import cache
+from threading import Lock
+
+_starting = Lock()
 
 
 def kill_group(pid: int) -> None:
@@ -34,7 +37,8 @@ def _reaper() -> subprocess.Popen[bytes]:
 
 
 def _tell(line: str) -> None:
-    channel = _reaper().stdin
+    with _starting:
+        channel = _reaper().stdin
     assert channel is not None
     with suppress(OSError):
         channel.write(f"{line}\n".encode())

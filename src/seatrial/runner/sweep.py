@@ -20,6 +20,7 @@ from seatrial.core.units import plural
 from seatrial.report.terminal import Terminal
 from seatrial.results.known import KnownFailures, save_known_failures
 from seatrial.results.tally import Exit
+from seatrial.runner import survey
 from seatrial.runner.protocol import RECORD_KINDS, Job, Ready, Settings
 from seatrial.runner.recording import Recording
 from seatrial.runner.selection import Selection
@@ -47,6 +48,12 @@ class Sweep:
     known_failures: Path | None = None
     save_known_failures: Path | None = None
     save_profile: Path | None = None
+
+    @property
+    def is_survey(self) -> bool:
+        """The default `run`, which adds a little of every other trial to its cases."""
+        selection = self.selection
+        return self.command == "run" and selection.is_default and not (selection.ops or selection.dtypes)
 
     def request(self) -> dict[str, Any]:
         """All that decides which Records the run holds. Deadlines and the budget may change on resuming."""
@@ -108,6 +115,7 @@ def run_sweep(sweep: Sweep) -> Exit:
     recording = Recording(sweep.request(), view, out=sweep.out, resume=sweep.resume, json=sweep.json)
     with recording, ExitStack() as stack:
         stack.callback(view.stop)
+        view.folder = recording.run.path
         runner = _Runner(sweep, recording, view, known, stack, until)
         started = [runner.start(spec) for spec in specs] if specs else runner.discover()
         runner.run(started, workload)
@@ -160,7 +168,9 @@ class _Runner:
     def run(self, started: list[_Started], workload: Workload) -> None:
         if self.recording.run.resumed:
             self._replay()
-        plans = [(each, self._jobs(each, workload)) for each in started]
+        supervisors = [each.supervisor for each in started]
+        extras = survey.jobs(supervisors) if self.sweep.is_survey and self.sweep.shard[0] == 1 else {}
+        plans = [(each, self._jobs(each, workload, extras.get(each.supervisor, []))) for each in started]
         self.view.expect(sum(len(RECORD_KINDS[job.trial]) for _, jobs in plans for job in jobs))
         for each, jobs in plans:
             supervisor = each.supervisor
@@ -174,12 +184,16 @@ class _Runner:
                 supervisor.on_activity = partial(self.view.progress, doing)
                 self._run_job(supervisor, job)
             supervisor.close()
+        if extras and time.monotonic() < self.until:
+            self.view.working("preflighting native")
+            for record in survey.preflights(supervisors, self.sweep.settings, self.recording.run.path):
+                self._add(record)
 
-    def _jobs(self, started: _Started, workload: Workload) -> list[Job]:
+    def _jobs(self, started: _Started, workload: Workload, extras: list[Job]) -> list[Job]:
         if started.failure and not started.named:
             return []
         probes = [Job("device")] if self.sweep.command in ("run", "devices") and not started.failure else []
-        jobs = [*probes, *workload.jobs(started.supervisor.ready)]
+        jobs = [*probes, *workload.jobs(started.supervisor.ready), *extras]
         backend = started.supervisor.spec.text
         return [job for job in jobs if hash((RECORD_KINDS[job.trial][-1], backend, job.case)) not in self.stored]
 
@@ -222,7 +236,7 @@ def _checksum(path: Path) -> str:
 
 def _identity(record: Record) -> int:
     """A hash stands for the key, which keeps a resumed run of many cases small."""
-    return hash((record.kind, record.backend, record.case))
+    return hash((record.kind, record.backend, record.case, *([record.target] if record.kind == "preflight" else [])))
 
 
 def _save_profile(records: Iterator[Record], path: Path) -> None:

@@ -1,7 +1,6 @@
 """Runs pairs of processes until each case is decided, or the limit on them is reached."""
 
 import math
-import os
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +9,6 @@ from seatrial.core.record import BUDGET, Record, Status
 from seatrial.results.compare import intervals, verdicts
 from seatrial.results.compare.measures import Change
 from seatrial.results.compare.verdicts import Rules
-from seatrial.runner import reaper
 from seatrial.runner.interleave.duel import Duel, Side, fight
 from seatrial.runner.supervisor import Supervisor
 
@@ -27,8 +25,6 @@ def looks(most_pairs: int) -> list[int]:
 
 def start_both(supervisors: Sequence[Supervisor]) -> list[Record | None]:
     """Frameworks take seconds to import, and nothing is timed meanwhile."""
-    # This starts the reaper, which two threads would otherwise each start.
-    reaper.release(os.getpid())
     with ThreadPoolExecutor(len(supervisors)) as threads:
         return list(threads.map(Supervisor.start, supervisors))
 

@@ -27,6 +27,8 @@ class Order(msgspec.Struct, kw_only=True):
     flags: list[str]
     command: list[str] = []
     """The outside command, for `watch`."""
+    subject: str | None = None
+    """The argument of a command that takes one, such as the model of `llm`."""
     home: str
     """The folder that paths are relative to."""
     python: str | None = None
@@ -36,7 +38,8 @@ class Order(msgspec.Struct, kw_only=True):
     deadline_s: float
 
     def arguments(self, *more: str) -> list[str]:
-        return [self.trial, *self.flags, *more, *(["--", *self.command] if self.command else [])]
+        last = self.command or ([self.subject] if self.subject else [])
+        return [self.trial, *self.flags, *more, *(["--", *last] if last else [])]
 
 
 class Ending(msgspec.Struct):

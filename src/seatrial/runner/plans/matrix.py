@@ -164,7 +164,10 @@ def _order(entry: Entry, facts: dict[str, str], device: Device, home: Path, plac
             raise UsageError(f"{place}: 'command' is empty.")
         order.command = [_PLACEHOLDER.sub(fill, word) for word in command]
         order.deadline_s += _WATCH_GRACE_S
-    elif (backend := BackendSpec.parse(facts["backend"]).name).endswith(".py"):
+        return order
+    if "model" in TRIALS[order.trial].extras:
+        order.subject = facts["model"]
+    if (backend := BackendSpec.parse(facts.get("backend", "")).name).endswith(".py"):
         try:
             order.files[backend] = hashlib.sha256((home / backend).read_bytes()).hexdigest()
         except OSError as error:

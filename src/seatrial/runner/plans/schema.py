@@ -4,7 +4,7 @@ import re
 import tomllib
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 
@@ -17,6 +17,8 @@ FORMAT = 1
 Text = Annotated[str, msgspec.Meta(min_length=1, max_length=4096, pattern=r"^[^\x00]*\Z")]
 Several = Text | Annotated[list[Text], msgspec.Meta(min_length=1)]
 Seconds = Annotated[float, msgspec.Meta(gt=0, le=1e7)]
+Counts = Annotated[int, msgspec.Meta(ge=0)] | Text
+"""One number, or a sweep such as "128/512"."""
 Rule = dict[str, Several | int]
 """Keys and the patterns that their values must all match. A float is refused, as 17.10 would read as 17.1."""
 
@@ -50,6 +52,17 @@ class Entry(msgspec.Struct, kw_only=True):
     seed: Annotated[int, msgspec.Meta(ge=0)] | None = None
     timeout: Seconds | None = None
     known_failures: Text | None = None
+
+    prompt: Text | None = None
+    tokens: Counts | None = None
+    prompt_tokens: Counts | None = None
+    depth: Counts | None = None
+    context: Annotated[int, msgspec.Meta(ge=1)] | None = None
+    text: Text | None = None
+    tokenizer: Text | None = None
+    reference: Text | None = None
+    step: Literal["decode", "prefill"] | None = None
+    target: Several | None = None
 
     command: Several | None = None
     stall: Seconds | None = None

@@ -1,17 +1,22 @@
 """Refuses a mistyped backend, op, case or the like when the plan is read, not an hour into its run."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from seatrial.core.errors import UsageError, unknown_name
 from seatrial.core.profile import load_profile
 from seatrial.core.spec import BackendSpec, registered_backends
 from seatrial.models.config import load_shape
+from seatrial.models.model import known_quant
 from seatrial.ops import get_op, sweep
 from seatrial.ops.suites import suite_cases
 from seatrial.quant import GROUP_SIZES
+from seatrial.runner.generation import counts
 from seatrial.runner.plans.schema import Entry, listed
 from seatrial.runner.selection import Selection
+
+_COUNTS = ("tokens", "prompt_tokens", "depth")
 
 
 def _backend(text: str) -> None:
@@ -47,6 +52,11 @@ def check_values(entry: Entry, home: Path, place: str) -> None:
         "model": built_in(load_shape),
         "emulate": built_in(load_profile),
     }
+    if {"llm", "trace"} & set(listed(entry.trial)):
+        checks |= {"quant": known_quant} | {key: partial(counts, key, least=key != "depth") for key in _COUNTS}
+    if "preflight" in listed(entry.trial):
+        # It also takes kernels, and any format that a GGUF file can have.
+        del checks["model"], checks["quant"]
     if entry.python is None:
         checks["backend"] = _backend
     if entry.quant and not entry.model:
@@ -54,6 +64,6 @@ def check_values(entry: Entry, home: Path, place: str) -> None:
     for key, check in checks.items():
         for value in listed(getattr(entry, key)):
             try:
-                check(value)
+                check(str(value))
             except UsageError as error:
                 raise UsageError(f"{place}, key {key!r}: {error}") from error

@@ -1,0 +1,38 @@
+"""What the default `run` does beyond its cases: a tiny model, one trace, and a preflight of `native`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from seatrial.core.record import Record
+from seatrial.runner.protocol import Job, Settings
+from seatrial.runner.supervisor import Supervisor
+
+_SECONDS = 0.2
+_TRACED = "sdpa:b=1,h=4,hkv=4,q=128,kv=128,d=64,dtype=f32"
+
+
+def jobs(supervisors: Sequence[Supervisor]) -> dict[Supervisor, list[Job]]:
+    """The model runs wherever that is quick. The trace is taken on the best device, and of equals on `native`."""
+    from seatrial.runner.generation import Generation
+    from seatrial.runner.tracing import Steps
+
+    ready = {each: each.ready for each in supervisors if each.ready and each.ready.ops is None}
+    quick = [each for each in ready if ready[each].thinning == 1]
+    if not quick:
+        return {}
+    model = Generation(model="tiny", quants=("8da4w",), tokens="32", text_tokens=32).jobs(_SECONDS)
+    extras = {each: list(model) for each in quick}
+    best = max(quick, key=lambda each: (ready[each].kind == "gpu", each.spec.name == "native"))
+    extras[best] += (
+        Steps(model="tiny", quant="8da4w").jobs(1) if best.spec.name == "native" else [Job("trace", _TRACED)]
+    )
+    return extras
+
+
+def preflights(supervisors: Sequence[Supervisor], settings: Settings, folder: Path) -> list[Record]:
+    """None unless `native` ran, since they would make a run in which nothing ran look judged."""
+    from seatrial.preflight.native import native_summary
+
+    if not any(each.spec.name == "native" and each.ready for each in supervisors):
+        return []
+    return native_summary(folder, [settings.profile] if settings.profile else None)
