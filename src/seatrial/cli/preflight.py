@@ -49,6 +49,7 @@ def preflight(
     shared_bytes: Annotated[
         int | None, typer.Option(min=0, max=1 << 40, metavar="N", help="The shared memory that such a launch adds.")
     ] = None,
+    seed: o.Seed = 0,
     timeout: Annotated[
         float | None, typer.Option(metavar="SECONDS", callback=o.positive, help="For each compile. Default: 300.")
     ] = None,
@@ -61,6 +62,6 @@ def preflight(
     from seatrial.preflight.command import run_preflight
     from seatrial.preflight.request import Request
 
-    run = {name: flags.pop(name) for name in ("timeout", "out", "resume", "json")}
+    run = {name: flags.pop(name) for name in ("seed", "timeout", "out", "resume", "json")}
     asked: dict[str, Any] = {name: tuple(v) if isinstance(v, list) else v for name, v in flags.items() if v is not None}
     raise typer.Exit(run_preflight(Request(**asked), **run))

@@ -105,7 +105,15 @@ def _records(request: Request, kind: _Kind, targets: list[Target], compilers: Co
                 return
 
 
-def run_preflight(request: Request, timeout: float | None, out: Path | None, resume: bool, json: bool) -> Exit:
+def run_preflight(
+    request: Request,
+    *,
+    seed: int = 0,
+    timeout: float | None = None,
+    out: Path | None = None,
+    resume: bool = False,
+    json: bool = False,
+) -> Exit:
     kind, asked = _kind_of(request.subject), asdict(request)
     for name, value in asked.items():
         if value not in (None, ()) and name not in ("subject", "targets", *kind.flags):
@@ -114,7 +122,7 @@ def run_preflight(request: Request, timeout: float | None, out: Path | None, res
     # A model's few Records are all on the screen, and the page would take a third of its time.
     written: dict[str, Any] = {"out": out, "resume": resume, "json": json, "report": kind is not _MODEL}
     recording = Recording({"command": "preflight"} | asked, view, **written)
-    with recording, Compilers(recording.run.path, timeout, view.working) as compilers:
+    with recording, Compilers(recording.run.path, timeout, seed, view.working) as compilers:
         if recording.run.resumed:
             # A file may have been edited since, and compilers keep caches of their own, so all is judged again.
             recording.run.keep(lambda record: False)

@@ -19,6 +19,7 @@ _CASES = (
     "argmax:rows=1,cols=128256",
     *("rope", "swiglu", "gather", "cache_write"),
 )
+DECODER_STEPS = {"decoder:quant=8da4w,tokens=1": 1, "decoder:quant=8da4w,tokens=128": 128}
 
 
 def _default_cases(ops: tuple[str, ...] = (), dtypes: tuple[str, ...] = ()) -> list[str]:
@@ -29,7 +30,7 @@ def _default_cases(ops: tuple[str, ...] = (), dtypes: tuple[str, ...] = ()) -> l
 def inspect_native(request: Request, profile: Profile, compilers: Compilers) -> Iterator[Record]:
     cases = request.chosen_cases()
     if cases is None:
-        cases = _default_cases(request.ops, request.dtypes)
+        cases = _default_cases(request.ops, request.dtypes) + ([] if request.ops else list(DECODER_STEPS))
     if not cases:
         raise UsageError("the flags leave no case to preflight.")
     for case in cases:
@@ -43,9 +44,10 @@ def native_summary(folder: Path | None = None, profiles: list[Profile] | None = 
 
     A family is a `misfit` only where one of its kernels has no variant that fits. `folder` is the run's, for the log.
     """
+    cases = [*_default_cases(), next(iter(DECODER_STEPS))]
     with Compilers(folder) as compilers:
         profiles = profiles or list(map(load_profile, built_in_profiles()))
-        records = as_records(compilers.ask("wgsl.native:families", cases=_default_cases(), profiles=profiles))
+        records = as_records(compilers.ask("wgsl.native:families", cases=cases, profiles=profiles))
     for record in records:
         record.backend = "native"
     return records

@@ -84,6 +84,7 @@ class Compilers:
 
     folder: Path | None = None
     timeout: float | None = None
+    seed: int = 0
     working: Callable[[str], None] = lambda activity: None
     _supervisor: "Supervisor | None" = field(default=None, init=False)
     _answers: dict[str, Any] = field(default_factory=dict, init=False)
@@ -112,7 +113,7 @@ class Compilers:
 
         if self._supervisor is None:
             # Compilers need no device, so the worker is that of the backend that is always there.
-            settings = Settings(timeout=self.timeout, hang_allowance_seconds=sys.maxsize)
+            settings = Settings(seed=self.seed, timeout=self.timeout, hang_allowance_seconds=sys.maxsize)
             self._supervisor = Supervisor(BackendSpec.parse("numpy"), settings, self.folder)
         self.working(" ".join(str(arguments.get(name) or "") for name in ("target", "case", "name")).strip())
         (record,) = self._supervisor.run(Job("preflight", options={"step": step, **arguments}))

@@ -62,7 +62,7 @@ class FitView(Terminal):
             if (by := record.details.get("launched_by")) != case:
                 rows.append([""] * (len(names) + 1) + [case := by])
             cells = [_COLUMNS[name][1](record.metrics[name]) if name in record.metrics else "-" for name in names]
-            kernel = (record.case or "").removeprefix(by or "")
+            kernel = _clipped((record.case or "").removeprefix(by or ""))
             rows.append([record.status.value, *cells, f" {kernel}" if by else kernel])
         if rows:
             self._table((["", *(_COLUMNS[name][0] for name in names), "kernel"], rows), left=(0, len(names) + 1))
@@ -74,7 +74,9 @@ class FitView(Terminal):
                 alike = record.cause if record.status is Status.WARNING else record.message
                 reasons[record.status, alike, "set_aside" in record.details].append(record)
         for first, *others in list(reasons.values())[:_MOST_REASONS]:
-            self._show_reason(first, (first.case or first.backend or "") + f" and {len(others):,} more" * bool(others))
+            self._show_reason(
+                first, _clipped(first.case or first.backend or "") + f" and {len(others):,} more" * bool(others)
+            )
         if len(reasons) > _MOST_REASONS:
             self.say(f"  The report has {plural(len(reasons) - _MOST_REASONS, 'more reason')}.")
         # What a pass leaves open follows its first sentence.
@@ -89,6 +91,11 @@ class FitView(Terminal):
             self.say(f"    {line}")
         if "log" in record.details:
             self.say(f"    log: {record.details['log']}")
+
+
+def _clipped(name: str) -> str:
+    """The name of a template's instance can fill a screen, and its end is what sets it apart."""
+    return name if len(name) <= 160 else f"{name[:90]}...{name[-60:]}"
 
 
 def _shortlist(records: list[Record]) -> list[Record]:

@@ -14,9 +14,11 @@ from seatrial.trials.rig import Rig
 def preflight(rig: Rig, no_case: None, /, step: str, **arguments: Any) -> Iterator[Record]:
     """`step` is `module:function` within `seatrial.preflight`. It returns a Record, or plain data as its answer."""
     module, _, function = step.partition(":")
-    rig.enter("compile", "first_call")
     try:
-        found = getattr(import_module(f"seatrial.preflight.{module}"), function)(rig, **arguments)
+        rig.enter("start", "start")
+        run = getattr(import_module(f"seatrial.preflight.{module}"), function)
+        rig.enter("compile", "first_call")
+        found = run(rig, **arguments)
     except UsageError:
         raise
     except NotInstalled as error:

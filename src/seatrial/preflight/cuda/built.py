@@ -58,8 +58,7 @@ def kernels(rig: "Rig", asked: dict, target: str) -> dict[str, Record]:
 def _judge(mangled: str, images: _Images, target: Architecture, request: Request) -> Record:
     if runnable := [cubin for cubin in images.cubins if cubin.runs_on(target.capability)]:
         cubin = max(runnable, key=lambda cubin: (cubin.capability, cubin.specific))
-        resources = cubin.kernels[mangled]
-        dynamic = True if mangled in cubin.dynamic else None
+        resources, dynamic = cubin.kernels[mangled], cubin.dynamic[mangled]
         record = judge_kernel(resources, dynamic, target, request.threads, request.shared_bytes)
         record.details["built_for"] = cubin.architecture
         return record

@@ -16,6 +16,7 @@ _ENTRY = 0x10
 """In a symbol's `st_other`: the function is a kernel."""
 _SIZED = 4
 _MAX_THREADS, _REQUIRED_THREADS, _FRAME_BYTES, _STACK_BYTES, _REGISTERS = 0x05, 0x10, 0x11, 0x12, 0x2F
+_BARRIERS = 0x4C
 _BOUNDS = (_REQUIRED_THREADS, _MAX_THREADS)
 _UNBOUNDED = 0xFFFFFFFF
 _RESERVED_BYTES = 1024
@@ -28,8 +29,8 @@ class Cubin:
     """Built as sm_90a or the like, for that one architecture."""
     kernels: dict[str, Resources]
     """By their mangled names."""
-    dynamic: frozenset[str]
-    """The kernels that use shared memory and declare none of a fixed size."""
+    dynamic: dict[str, bool | None]
+    """Whether each takes shared memory from its launch. None where the file does not tell."""
 
     @property
     def architecture(self) -> str:
@@ -55,8 +56,11 @@ def read_cubin(data: bytes) -> Cubin:
 
 def _read(data: bytes) -> Cubin:
     table, flags, entry_bytes, count, names_at = struct.unpack_from("<40xQI6xHHH", data)
-    headers = [struct.unpack_from("<I20xQQ", data, table + index * entry_bytes) for index in range(count)]
-    sections = {_text(data, headers[names_at][1] + name): (start, length) for name, start, length in headers}
+    headers = [struct.unpack_from("<I4xQ8xQQ", data, table + index * entry_bytes) for index in range(count)]
+    names = [_text(data, headers[names_at][2] + header[0]) for header in headers]
+    sections = {name: header[2:] for name, header in zip(names, headers, strict=True)}
+    # Before CUDA 13, the count of a kernel's barriers is among its section's flags.
+    barriers = {name: header[1] >> 20 & 0x7F for name, header in zip(names, headers, strict=True)}
 
     def section(name: str) -> bytes:
         start, length = sections.get(name, (0, 0))
@@ -71,7 +75,7 @@ def _read(data: bytes) -> Cubin:
         (code, int.from_bytes(value[:4], "little")): int.from_bytes(value[4:8], "little")
         for code, value in _attributes(section(".nv.info"))
     }
-    kernels, dynamic = {}, set()
+    kernels, dynamic = {}, {}
     for index, (name_at, other) in enumerate(struct.iter_unpack("<IxB18x", section(".symtab"))):
         name = _text(data, sections[".strtab"][0] + name_at)
         if not other & _ENTRY or f".text.{name}" not in sections:
@@ -82,8 +86,9 @@ def _read(data: bytes) -> Cubin:
         if shared and capability >= 90:
             # From Hopper on, the section also holds what the system keeps of each block's shared memory.
             shared = max(shared - _RESERVED_BYTES, 0)
-        if shared == 0:
-            dynamic.add(name)
+        # Each kernel has this section if any in the file has dynamic memory. One that also has barriers uses it.
+        waits = barriers[f".text.{name}"] or _BARRIERS in own
+        dynamic[name] = False if shared is None else True if waits and not shared else None
         stack = figures.get((_STACK_BYTES, index), _UNBOUNDED)
         kernels[name] = Resources(
             registers=figures[_REGISTERS, index],
@@ -92,7 +97,7 @@ def _read(data: bytes) -> Cubin:
             threads=required,
             bound_threads=required or bound,
         )
-    return Cubin(capability, bool(specific), kernels, frozenset(dynamic))
+    return Cubin(capability, bool(specific), kernels, dynamic)
 
 
 def _text(data: bytes, start: int) -> str:

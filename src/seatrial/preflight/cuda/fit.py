@@ -9,6 +9,8 @@ from seatrial.preflight.architecture import Architecture
 from seatrial.preflight.blocks import Resources, describe_block, judge_block
 from seatrial.preflight.cuda.cubin import readable
 
+_NEED_ALL_SHARED = ("required_bytes", "resident_blocks", "occupancy_percent")
+
 
 def judge_kernel(
     resources: Resources, dynamic: bool | None, target: Architecture, threads: int | None, shared_bytes: int | None
@@ -20,6 +22,7 @@ def judge_kernel(
     verdict, remarks = judge_block(launched, target), []
     if shared_bytes is None and dynamic:
         verdict.add(Status.UNKNOWN, "shared_memory", "Its launch sets its shared memory: give that as --shared-bytes")
+        verdict.metrics = {name: verdict.metrics[name] for name in verdict.metrics if name not in _NEED_ALL_SHARED}
     elif shared_bytes is None and dynamic is None:
         remarks.append("Shared memory that its launch may add is not counted")
     if not threads:

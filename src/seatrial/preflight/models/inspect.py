@@ -1,6 +1,7 @@
 """A model against a profile. It reads headers and runs no compiler, so it needs no worker."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
@@ -12,7 +13,8 @@ from seatrial.models.model import known_quant
 from seatrial.preflight.models.contents import read_contents
 from seatrial.preflight.models.estimate import estimate
 from seatrial.preflight.models.footprint import Footprint
-from seatrial.preflight.models.limits import judge_model
+from seatrial.preflight.models.limits import buffer_limit, judge_model
+from seatrial.preflight.models.on_native import on_native
 from seatrial.preflight.models.program import read_program
 from seatrial.preflight.request import Compilers, Request
 
@@ -34,7 +36,13 @@ def _footprint(request: Request, profile: Profile) -> Footprint:
     contents = _contents(model, kind)
     if not contents.tensors:
         raise UsageError(f"{model} holds no tensor.")
-    return estimate(contents, model, backend or ("ggml" if kind == "gguf" else None), quant)
+    backend = backend or ("ggml" if kind == "gguf" else None)
+    if backend == "native":
+        return on_native(contents, model, quant, buffer_limit(profile))
+    if backend is None:
+        with suppress(UsageError):
+            return on_native(contents, model, quant, buffer_limit(profile))
+    return estimate(contents, model, backend, quant)
 
 
 def inspect_model(request: Request, profile: Profile, compilers: Compilers) -> Iterator[Record]:

@@ -94,7 +94,8 @@ def read_program(path: Path) -> Footprint:
 def _footprint(program: _Table, segments: list[int]) -> Footprint:
     constants: dict[object, Tensor] = {}
     others: dict[tuple[object, ...], Tensor] = {}
-    arenas, answers, delegates, external_bytes = [], {}, set(), 0
+    arenas: list[int] = []
+    answers, delegates, external_bytes = {}, set(), 0
     for method in program.tables(1):
         name = method.text(0)
         arenas += method.numbers(8, "q")[1:]

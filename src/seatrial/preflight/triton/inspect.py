@@ -1,5 +1,6 @@
 """The supervisor's side of a Triton file: one Record for each launch of each case on each target."""
 
+import re
 from collections.abc import Iterator
 from importlib.util import find_spec
 from typing import Any
@@ -29,11 +30,15 @@ def inspect_triton(request: Request, target: Architecture, compilers: Compilers)
         raise UsageError(
             f"the flags leave no case for {request.subject}, which has {', '.join(file['ops']) or 'no op'}."
         )
+    found = False
     for case in cases:
         for name, record in _case(request, compilers, place | {"case": case}).items():
+            found = True
             record.op, record.case = case.partition(":")[0] if ":" in case else None, f"{case} {name}".rstrip()
             record.details |= {"launched_by": case, "compiler": f"Triton {file['version']}"}
             yield record
+    if not found:
+        raise UsageError(f"{request.subject} launches no kernel that matches {' or '.join(request.kernels)}.")
 
 
 def _wanted(case: str, request: Request, ops: list[str]) -> bool:
@@ -54,7 +59,7 @@ def _case(request: Request, compilers: Compilers, place: dict[str, str]) -> dict
         if isinstance(walk, Record):
             return records | {"": walk}
         for name, tuning in walk["launches"].items():
-            if name not in records and request.wants(name.partition("[")[0]):
+            if name not in records and request.wants(re.split(r"[\[#]", name)[0]):
                 records[name] = record = compilers.ask("triton.launches:judge", **place, failed=known, name=name)
                 tunings[name] = tuning
                 if record.status in (Status.MISFIT, Status.ERROR):

@@ -161,9 +161,11 @@ class Walk:
 class _File:
     """A kernel file, loaded for one target. Files choose their configurations as they load, so a worker has one."""
 
-    def __init__(self, path: Path, target: Architecture) -> None:
-        self.path, self.target = path, target
+    def __init__(self, path: Path, target: Architecture, seed: int) -> None:
+        self.path, self.target, self.seed = path, target, seed
         stand_in.pretend(target)
+        # This reads all of Triton for the keys of its cache, which should not count against the first kernel.
+        triton.runtime.cache.triton_key()
         Walk(target).intercept()
         self.module, self.declared = run_file(path)
         self.last: tuple[str, Walk] | None = None
@@ -187,7 +189,7 @@ class _File:
             raise Unsupported(f"{self.path.name} has no {case.op} kernel for {case.dtype}")
         if (needed := 2 * sum(op.tensor_bytes(case))) > (available := host.available_bytes()):
             raise TooLarge("making its inputs on this host", needed, available, "out_of_memory")
-        inputs = [_tensor(value) for value in make_inputs(case, op.operands(case), 0)]
+        inputs = [_tensor(value) for value in make_inputs(case, op.operands(case), self.seed)]
         if not derived:
             return partial(function, *inputs)
         Walk(self.target).intercept()
@@ -215,7 +217,7 @@ def _tensor(value: Any) -> Any:
 def _open(rig: Rig, path: str, target: str) -> _File:
     if _File not in rig.memo:
         rig.enter("start", "start")
-        rig.memo[_File] = _File(Path(path).resolve(), architectures()[target])
+        rig.memo[_File] = _File(Path(path).resolve(), architectures()[target], rig.seed)
         rig.enter("compile", "first_call")
     return rig.memo[_File]
 
@@ -230,10 +232,13 @@ def cases(rig: Rig, path: str, target: str) -> dict[str, Any]:
             f'{file.path.name} has nothing to preflight. Put @seatrial.kernel(OP, framework="torch") on a function '
             f"that launches Triton kernels, or launch them from a function named {OWN_FUNCTION}()."
         )
-    ops = {kernel.op for kernel in declared}
+    ops, defaults = {kernel.op for kernel in declared}, own or default_cases(declared)
+    classes = (value for value in vars(file.module).values() if isinstance(value, type))
+    if "sdpa_backward" not in ops and any(torch.autograd.Function in each.__mro__[1:] for each in classes):
+        defaults += [case.replace("sdpa:", "sdpa_backward:") for case in defaults if case.startswith("sdpa:")]
     return {
         "ops": sorted(ops | ({"sdpa_backward"} if "sdpa" in ops else set())),
-        "cases": own or default_cases(declared),
+        "cases": list(dict.fromkeys(defaults)),
         "version": triton.__version__,
     }
 

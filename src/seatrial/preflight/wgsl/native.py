@@ -1,5 +1,6 @@
 """The worker's steps for `native`: the variants of the kernels that some cases need, against a profile."""
 
+import dataclasses
 import math
 from collections import defaultdict
 from collections.abc import Iterator
@@ -12,6 +13,8 @@ from msgspec.structs import replace
 
 from seatrial.backends.native.capabilities import Capabilities
 from seatrial.backends.native.kernel import Kernel, Variant
+from seatrial.backends.native.library import Choice
+from seatrial.backends.native.llm.decoder import Decoder
 from seatrial.backends.native.operations import OPERATIONS, WEIGHT_ARGUMENTS, Workspace
 from seatrial.backends.native.shader import Shader
 from seatrial.backends.native.weights import Weights
@@ -19,12 +22,15 @@ from seatrial.core.case import Case
 from seatrial.core.profile import Profile, load_profile
 from seatrial.core.record import Record, Status
 from seatrial.core.units import plural
+from seatrial.models.model import open_model
 from seatrial.ops import get_op, operands, parse_case
+from seatrial.preflight.native import DECODER_STEPS
 from seatrial.preflight.verdict import outcome, tolerated
 from seatrial.preflight.wgsl.fit import judge_entry
 from seatrial.preflight.wgsl.module import Module, Needs
 from seatrial.trials.rig import Rig
 
+_DECODER_CONTEXT = 256
 _BEST_FIRST = (Status.PASS, Status.WARNING, Status.UNKNOWN, Status.MISFIT)
 
 
@@ -38,7 +44,7 @@ class _Nothing:
         return self
 
 
-def _kernels(case: Case) -> list[Kernel]:
+def kernels_of(case: Case) -> list[Kernel]:
     op, gpu = get_op(case.op), _Nothing()
     space: Any = SimpleNamespace(gpu=gpu)
     space.scratch = lambda *shape, dtype="f32": Workspace.scratch(space, *shape, dtype=dtype)
@@ -59,28 +65,47 @@ def _kernels(case: Case) -> list[Kernel]:
     return OPERATIONS[case.op](space, *arguments)
 
 
-def _capabilities(profile: Profile) -> Capabilities:
+def capabilities_of(profile: Profile) -> Capabilities:
     """What `native` would compile with there. It uses no feature that is not known to work."""
     limits = load_profile("webgpu-default").limits | profile.limits
     return Capabilities(limits, frozenset(name for name, has in profile.features.items() if has))
 
 
 @cache
-def _read(shader: Shader) -> tuple[Needs, list[str]]:
+def read_shader(shader: Shader) -> tuple[Needs, list[str]]:
     module = Module(shader.source)
     return module.needs("main"), module.features
 
 
-def _judge(variant: Variant, profile: Profile) -> Record:
+def judge_variant(variant: Variant, profile: Profile) -> Record:
     """The worst of its shaders, and among equals the largest."""
-    records = [judge_entry(*_read(shader), profile) for shader in variant.shaders]
+    records = [judge_entry(*read_shader(shader), profile) for shader in variant.shaders]
     return max(records, key=lambda r: (_BEST_FIRST.index(r.status), r.metrics["thread_array_bytes"]))
+
+
+def _decoder_kernels(case: Case) -> list[Kernel]:
+    """A step of a whole model fuses what the ops do apart, and so binds more buffers than any of them."""
+    model, kernels = open_model("tiny", "8da4w"), []
+    model = dataclasses.replace(model, architecture=dataclasses.replace(model.architecture, layers=1))
+
+    def choose(kernel: Kernel) -> Choice:
+        kernels.append(kernel)
+        return Choice(kernel.name, "", "", [])
+
+    gpu: Any = _Nothing()
+    gpu.capabilities = capabilities_of(load_profile("webgpu-default"))
+    library: Any = SimpleNamespace(gpu=gpu, choose=choose)
+    Decoder(library, model, _DECODER_CONTEXT).step(case["tokens"], _DECODER_CONTEXT)
+    return kernels
 
 
 def _problems(cases: list[str]) -> Iterator[tuple[Case, Kernel | None, str]]:
     """Each kernel of each case, with a name that no other of that case has."""
-    for case in map(parse_case, cases):
-        kernels = _kernels(case) if case.op in OPERATIONS else []
+    for text in cases:
+        if text in DECODER_STEPS:
+            kernels = _decoder_kernels(case := Case(text, "decoder", {"tokens": DECODER_STEPS[text]}))
+        else:
+            kernels = kernels_of(case) if (case := parse_case(text)).op in OPERATIONS else []
         if not kernels:
             yield case, None, ""
         for number, kernel in enumerate(kernels, 1):
@@ -90,12 +115,12 @@ def _problems(cases: list[str]) -> Iterator[tuple[Case, Kernel | None, str]]:
 def variants(rig: Rig, cases: list[str], profile: Any) -> list[Record]:
     """Every variant, in the order in which `native` tries them."""
     profile, found = convert(profile, Profile), []
-    device = _capabilities(profile)
+    device = capabilities_of(profile)
     for case, kernel, name in _problems(cases):
         if kernel is None:
             found.append(outcome(Status.UNSUPPORTED, None, f"native has no {case.op}", op=case.op, case=case.id))
             continue
-        judged = {variant.name: _judge(variant, profile) for variant in kernel.variants(device)}
+        judged = {variant.name: judge_variant(variant, profile) for variant in kernel.variants(device)}
         taken = next((other for other, record in judged.items() if record.status in _BEST_FIRST[:2]), None)
         for variant, record in judged.items():
             record.op, record.case = case.op, f"{case.id} {name}[{variant}]"
@@ -114,13 +139,13 @@ def families(rig: Rig, cases: list[str], profiles: list[Any]) -> list[Record]:
             by_family[type(kernel).__module__.rpartition(".")[2]].append((case, kernel))
     found = []
     for profile in convert(profiles, list[Profile]):
-        device = _capabilities(profile)
+        device = capabilities_of(profile)
         for family, problems in by_family.items():
             bests = [(case, *_best(kernel, device, profile)) for case, kernel in problems]
             case, variant, record, _ = max(bests, key=lambda best: _BEST_FIRST.index(best[2].status))
             if record.status is Status.PASS:
                 record.metrics, record.details = {}, {}
-                message = f"In {plural(len(bests), 'case')}, each kernel has a variant that fits."
+                message = f"Of {plural(len(bests), 'kernel')}, each has a variant that fits."
                 message += " Registers are unknown off the device"
                 pressed = sum(best[3] for best in bests)
                 message += f", and in {pressed} a variant that is tried earlier may spill." if pressed else "."
@@ -134,7 +159,7 @@ def _best(kernel: Kernel, device: Capabilities, profile: Profile) -> tuple[str, 
     """The best variant, and whether one before it is short of registers. None is rendered after the first pass."""
     judged = []
     for variant in kernel.variants(device):
-        judged.append((variant.name, _judge(variant, profile)))
+        judged.append((variant.name, judge_variant(variant, profile)))
         if judged[-1][1].status is Status.PASS:
             break
     name, record = min(judged, key=lambda pair: _BEST_FIRST.index(pair[1].status))

@@ -1,0 +1,50 @@
+"""A model's footprint on `native`, from the function by which its decoder allocates."""
+
+from collections.abc import Mapping
+
+from seatrial.backends.native.footprint import WEIGHT_BITS, footprint
+from seatrial.core.errors import UsageError
+from seatrial.core.storage import GUARD_BYTES
+from seatrial.models.architecture import architecture_of
+from seatrial.models.checkpoints import gguf_name
+from seatrial.preflight.models.contents import Contents
+from seatrial.preflight.models.footprint import Footprint, Pool, Working
+
+_ADDRESSABLE_BYTES = 1 << 32
+
+
+def _pool(buffers: Mapping[str, int]) -> Pool:
+    sizes = [-(-size // 32) * 32 + GUARD_BYTES for size in buffers.values()]
+    return Pool(sum(sizes), max(sizes))
+
+
+def on_native(contents: Contents, model: str, quant: str | None, buffer_bytes: int | None) -> Footprint:
+    """Raises UsageError for a model that `native` does not run."""
+    shape, stored = architecture_of(contents.config, model), {tensor.name: tensor for tensor in contents.tensors}
+    tensors = {}
+    for name, size in shape.shapes().items():
+        tensor = stored.get(name) or stored.get(gguf_name(name))
+        if tensor is None or tensor.shape != size:
+            raise UsageError(f"{model} does not match its config: it has no {name} of the shape {size}.")
+        tensors[name] = tensor = tensor.as_quant(quant)
+        if len(size) == 2 and (tensor.dtype not in WEIGHT_BITS or quant not in (None, tensor.dtype)):
+            raise UsageError(
+                f"native has no kernel for {tensor}" + (f" as {quant}." if quant else "; --quant converts it.")
+            )
+    limit = min(buffer_bytes or _ADDRESSABLE_BYTES, _ADDRESSABLE_BYTES)
+
+    def at(context: int) -> Working:
+        found = footprint(shape, lambda name: tensors[name].dtype, context, limit)
+        return Working(_pool(found.cache), _pool(found.compute))
+
+    weights = footprint(shape, lambda name: tensors[name].dtype, 1).weights
+    return Footprint(
+        backend="native",
+        tensors=[tensor._replace(size_bytes=weights[name]) for name, tensor in tensors.items()],
+        weight_bytes=_pool(weights).total_bytes,
+        at=at,
+        splits_weights=True,
+        widens=True,
+        trained_context=shape.context,
+        remarks=("These are its buffers, without the driver's own memory",),
+    )

@@ -1,0 +1,142 @@
+"""Triton files, compiled by the real Triton for GPUs that are not there."""
+
+import os
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+from preflighting import preflighted
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+linux = pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux alone")
+
+KERNELS = """
+import os, signal
+import torch, triton, triton.language as tl
+import seatrial
+
+@triton.jit
+def copy(x, y, n, BLOCK: tl.constexpr):
+    at = tl.arange(0, BLOCK)
+    tl.store(y + at, tl.load(x + at, at < n), at < n)
+
+"""
+
+
+def run(folder, source, *flags):
+    (folder / "kernels.py").write_text(KERNELS + textwrap.dedent(source))
+    cache = os.environ | {"TRITON_CACHE_DIR": str(folder / "cache")}
+    status, records = preflighted("kernels.py", *flags, cwd=folder, env=cache)
+    return status, {case: record for (_, case), record in records.items()}
+
+
+@linux
+def test_the_examples_head_of_256_fits_hopper_and_not_an_rtx_30(tmp_path):
+    flags = "--target", "sm_90", "--target", "sm_86", "--case", "sdpa:h=16,q=1024,d=256,causal=1,dtype=f16"
+    cache = os.environ | {"TRITON_CACHE_DIR": str(tmp_path / "cache")}
+    status, records = preflighted(EXAMPLES / "triton_flash_attention.py", *flags, cwd=tmp_path, env=cache)
+    hopper, ampere = records.values()
+    assert (status, hopper["status"], ampere["status"], ampere["cause"]) == (1, "pass", "misfit", "shared_memory")
+    # The queries' tile and two each of keys and values. Without a launch's hints, no load would be staged.
+    assert hopper["metrics"]["required_bytes"] == (128 + 4 * 64) * 256 * 2
+    assert (hopper["metrics"]["limit_bytes"], hopper["metrics"]["threads"]) == (232_448, 256)
+    assert hopper["metrics"]["occupancy_percent"] == 12.5
+    assert ampere["metrics"]["required_bytes"] > ampere["metrics"]["limit_bytes"] == 101_376
+    assert ampere["details"]["configuration"]["HEAD"] == 256
+
+
+@linux
+def test_what_an_autotuner_or_a_fallback_passes_over_fails_no_run(tmp_path):
+    source = """
+    assert torch.cuda.is_available() and torch.version.hip
+    assert triton.runtime.driver.active.get_current_target().arch == "gfx942"
+
+    tuned = triton.autotune([triton.Config({"BLOCK": 64}, num_warps=w) for w in (32, 2)], key=["n"])(copy)
+
+    class Attention(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, q: copy[(1,)](q, q, 1, BLOCK=1) and q.clone())
+
+        @staticmethod
+        def backward(ctx, grad):
+            assert grad.is_cuda
+            copy[(1,)](grad, grad, 2, BLOCK=2)
+            return grad
+
+    @seatrial.kernel("sdpa", framework="torch", device="cuda", dtypes=["f16"], preflight="q=2")
+    def sdpa(q, k, v, mask, causal, scale):
+        return Attention.apply(q)
+
+    @seatrial.kernel("softmax", framework="torch", device="cuda", dtypes=["f16"], preflight="rows=1,cols=64/65")
+    def softmax(x):
+        if x.shape[1] > 64:
+            raise seatrial.Unsupported("too long")
+        assert x.is_cuda and x.device.type == "cuda"
+        with torch.cuda.device(x.device):
+            y = torch.empty(x.shape, dtype=x.dtype, device="cuda")
+        tuned[(1,)](x, y, 64)
+        try:
+            copy[(1,)](x, y, 64, BLOCK=128, num_warps=32)
+        except triton.OutOfResources:
+            assert copy[(1,)](x, y, 64, BLOCK=128, num_warps=1).n_regs > 0
+        return y
+    """
+    status, records = run(tmp_path, source, "--target", "gfx942")
+    case = "softmax:rows=1,cols=64,dtype=f16 copy"
+    assert {name: record["status"] for name, record in records.items()} == {
+        "sdpa:b=1,h=4,hkv=4,q=2,kv=2,d=64,dtype=f16 copy[BLOCK=1]": "pass",
+        "sdpa_backward:b=1,h=4,hkv=4,q=2,kv=2,d=64,dtype=f16 copy[BLOCK=2]": "pass",
+        f"{case}[BLOCK=64,num_warps=32,num_stages=3]": "warning",
+        f"{case}[BLOCK=64,num_warps=2,num_stages=3]": "pass",
+        f"{case}[BLOCK=128,num_warps=32]": "warning",
+        f"{case}[BLOCK=128,num_warps=1]": "pass",
+        "softmax:rows=1,cols=65,dtype=f16": "unsupported",
+    }
+    aside = records[f"{case}[BLOCK=64,num_warps=32,num_stages=3]"]
+    assert (status, aside["cause"], aside["metrics"]["required_threads"]) == (0, "thread_limit", 32 * 64)
+    assert records[f"{case}[BLOCK=128,num_warps=1]"]["metrics"]["occupancy_percent"] == 100
+
+
+@linux
+def test_every_launch_ends_in_one_record_whatever_its_compiler_does(tmp_path):
+    source = """
+    def while_compiling(src, **_):
+        if "crash" in src.constants.values():
+            os.kill(os.getpid(), signal.SIGSEGV)
+
+    triton.knobs.compilation.listener = while_compiling
+
+    @triton.jit
+    def odd(x, HOW: tl.constexpr):
+        if HOW == "fp8":
+            tl.store(x, tl.load(x).to(tl.float8e4nv).to(tl.float32))
+        if HOW == "typo":
+            tl.store(x, undefined)
+
+    def preflight():
+        x = torch.zeros(65, device="cuda")
+        for how in ("crash", "fp8", "typo"):
+            odd[(1,)](x, how)
+        copy[(1, 70_000)](x, x, 64, BLOCK=32)
+        copy[(1,)](x, x, 64, BLOCK=512)
+        copy[(1,)](x, x, 128, BLOCK=512)
+        copy[(1,)](x[1:], x, 64, BLOCK=512)
+    """
+    status, records = run(tmp_path, source, "--target", "sm_86")
+    assert status == 1
+    assert {name.removeprefix("preflight "): (r["status"], r["cause"]) for name, r in records.items()} == {
+        "odd[HOW=crash]": ("crash", "unknown"),
+        "odd[HOW=fp8]": ("misfit", "unsupported_dtype"),
+        "odd[HOW=typo]": ("error", "compile_failed"),
+        "copy[BLOCK=32]": ("misfit", "dimension_limit"),
+        "copy[BLOCK=512]": ("pass", None),
+        # A pointer that is not aligned makes another kernel of it.
+        "copy[BLOCK=512]#2": ("pass", None),
+    }
+    assert "undefined" in records["preflight odd[HOW=typo]"]["message"]
+
+
+@pytest.mark.skipif(sys.platform == "linux", reason="Triton is installed")
+def test_without_triton_nothing_is_judged(tmp_path):
+    status, records = preflighted(EXAMPLES / "triton_softmax.py", cwd=tmp_path)
+    assert (status, [record["cause"] for record in records.values()]) == (3, ["not_installed"])

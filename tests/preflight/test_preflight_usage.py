@@ -1,0 +1,34 @@
+"""What `preflight` refuses, and that it then leaves nothing behind."""
+
+import pytest
+
+from seatrial.core.errors import UsageError
+from seatrial.preflight.command import run_preflight
+from seatrial.preflight.request import Request
+
+
+@pytest.mark.parametrize(
+    ("subject", "flags", "said"),
+    [
+        ("k.cu", {"targets": ("sm86",)}, "Did you mean 'sm_86'"),
+        ("k.cu", {"targets": ("gfx942",)}, "gfx942 is no target for CUDA source"),
+        ("tiny", {"targets": ("sm_90",)}, "sm_90 is no target for a model"),
+        ("k.wgsl", {"context": 8}, "--context does not apply to WGSL"),
+        ("k.wgsl", {"defines": ("TILE=4",)}, "unknown override 'TILE'"),
+        ("k.cu", {"defines": ("a b",)}, "--define takes NAME=VALUE"),
+        ("k.cu", {"defines": tuple(f"A{n}=0/1" for n in range(40))}, "the limit is 1,000"),
+        ("kk.wgsl", {}, "Did you mean 'k.wgsl'"),
+        ("k.txt", {}, "and not k.txt"),
+        ("tiny", {"quant": "q3"}, "unknown quantisation"),
+        ("k.gguf", {}, "not a GGUF file"),
+        ("k.pte", {}, "not an ExecuTorch program"),
+        ("native", {"ops": ("sdap",)}, "Did you mean 'sdpa'"),
+    ],
+)
+def test_bad_usage_is_named(tmp_path, monkeypatch, subject, flags, said):
+    monkeypatch.chdir(tmp_path)
+    for suffix in ("cu", "wgsl", "txt", "gguf", "pte"):
+        (tmp_path / f"k.{suffix}").write_text("// nothing yet\n")
+    with pytest.raises(UsageError, match=said):
+        run_preflight(Request(subject=subject, **flags), out=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
