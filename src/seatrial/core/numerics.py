@@ -31,6 +31,8 @@ class Numerics(msgspec.Struct, kw_only=True, frozen=True):
     """Keys and values."""
     attention: Float = "f32"
     """Queries, probabilities and their sum over the values."""
+    keys_a_rounding: int = 16
+    """How many keys' values are added between two roundings of that sum."""
 
     def describe(self) -> str:
         parts = [f"{self.activations} activations"]

@@ -161,6 +161,7 @@ def _cached(stream: Stream, key: tuple[str, int], new: np.ndarray) -> np.ndarray
 def _attend(stream: Stream, q: np.ndarray, keys: np.ndarray, values: np.ndarray) -> np.ndarray:
     """`q` is `[heads, new tokens, d]`, and the others are `[key heads, all tokens, d]`."""
     result, group = np.empty(q.shape, np.float32), len(q) // len(keys)
+    between = stream.numerics.keys_a_rounding if stream.numerics else 1
     for head in range(len(keys)):
         for first in range(0, q.shape[1], _QUERIES_AT_ONCE):
             part = (slice(head * group, (head + 1) * group), slice(first, first + _QUERIES_AT_ONCE))
@@ -170,5 +171,5 @@ def _attend(stream: Stream, q: np.ndarray, keys: np.ndarray, values: np.ndarray)
             scores[..., seen - count :][:, ~np.tri(count, dtype=bool)] = -np.inf
             shares = np.exp(scores - scores.max(axis=-1, keepdims=True))
             shares = stream.held(shares / shares.sum(axis=-1, keepdims=True), "attention")
-            result[part] = stream.summed(shares @ values[head, :seen], seen // _TERMS_A_ROUNDING + 1, "attention")
+            result[part] = stream.summed(shares @ values[head, :seen], seen // between + 1, "attention")
     return result

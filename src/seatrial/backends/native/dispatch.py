@@ -11,6 +11,11 @@ from seatrial.backends.native.gpu import Buffer, Gpu
 from seatrial.backends.native.shader import Shader, ceil_div, with_fixed_sizes
 from seatrial.core.errors import Unsupported
 
+# Looking these up through cffi at each call takes a third of the time of recording a dispatch.
+_set_pipeline, _set_group = lib.wgpuComputePassEncoderSetPipeline, lib.wgpuComputePassEncoderSetBindGroup
+_set_immediates, _dispatch = lib.wgpuComputePassEncoderSetImmediates, lib.wgpuComputePassEncoderDispatchWorkgroups
+_NULL = ffi.NULL
+
 
 def fold(workgroups: int, limit: int) -> tuple[int, int, int]:
     """A grid of at least that many workgroups with no side over `limit`. Kernels skip the few that are extra."""
@@ -37,13 +42,14 @@ class Dispatch:
 
     def _bind(self, gpu: Gpu, shader: Shader) -> None:
         self.shader = shader
-        self._immediates = shader.immediate_bytes > 0
         self._pipeline = gpu.pipeline(shader)
         handles = [buffer.handle for buffer in self.buffers.values()]
         if shader.has_uniform:
             handles.append(gpu.device.create_buffer_with_data(data=self._params, usage=wgpu.BufferUsage.UNIFORM))
         entries = [{"binding": index, "resource": {"buffer": handle}} for index, handle in enumerate(handles)]
         self._group = gpu.device.create_bind_group(layout=self._pipeline.layout, entries=entries)
+        immediates = ffi.from_buffer(self._params) if shader.immediate_bytes else None
+        self._launch = self._pipeline.handle._internal, self._group._internal, immediates, *self.grid
 
     def fixed_shader(self) -> Shader:
         return with_fixed_sizes(self.shader, self._params, self.grid[1:] != (1, 1))
@@ -63,18 +69,20 @@ class Dispatch:
 
     def record(self, compute_pass: Any) -> None:
         """Calls the C library directly, at a fraction of the wrapper's cost. Errors surface when the encoder ends."""
-        lib.wgpuComputePassEncoderSetPipeline(compute_pass, self._pipeline.handle._internal)
-        lib.wgpuComputePassEncoderSetBindGroup(compute_pass, 0, self._group._internal, 0, ffi.NULL)
-        if self._immediates:
-            lib.wgpuComputePassEncoderSetImmediates(compute_pass, 0, self._params, len(self._params))
-        lib.wgpuComputePassEncoderDispatchWorkgroups(compute_pass, *self.grid)
+        pipeline, group, immediates, x, y, z = self._launch
+        _set_pipeline(compute_pass, pipeline)
+        _set_group(compute_pass, 0, group, 0, _NULL)
+        if immediates is not None:
+            _set_immediates(compute_pass, 0, immediates, len(immediates))
+        _dispatch(compute_pass, x, y, z)
 
 
 def record_pass(encoder: Any, dispatches: Iterable[Dispatch], timestamps: Mapping[str, Any] | None = None) -> None:
     """wgpu puts a barrier between two dispatches of a pass wherever one writes a buffer that the other uses."""
     compute_pass = encoder.begin_compute_pass(timestamp_writes=timestamps)
+    handle = compute_pass._internal
     for dispatch in dispatches:
-        dispatch.record(compute_pass._internal)
+        dispatch.record(handle)
     compute_pass.end()
 
 

@@ -1,6 +1,8 @@
 """A whole model on `native`: prompts in chunks, and decoding in which the GPU feeds itself."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -43,6 +45,7 @@ class NativeEngine(Engine):
         self._context, self._ahead = context_tokens, ahead
         self._steps: dict[tuple[int, int], Step] = {}
         self._readbacks: list[Readback] = []
+        self._translator = ThreadPoolExecutor(1)
         self._length = self._held_before = self._peak_bytes = 0
         int8 = model.quant == "8da4w"
         self.numerics = Numerics(operands="int8_token" if int8 else "f32", cache="f16")
@@ -52,7 +55,7 @@ class NativeEngine(Engine):
     def load(self) -> None:
         self._held_before = self._gpu.held_bytes
         self._decoder = Decoder(self._library, self._model, self._context)
-        self._readbacks = [Readback(self._gpu), Readback(self._gpu)]
+        self._readbacks = [Readback(self._gpu) for _ in range(3)]
         self._gpu.wait()
 
     def _step(self, tokens: int, length: int) -> Step:
@@ -69,22 +72,35 @@ class NativeEngine(Engine):
             self.details["variants"] = {role: choice.variant for role, choice in choices.items()}
             self.details["set_aside"] = {role: c.set_aside for role, c in choices.items() if c.set_aside}
             if tokens == 1:
-                self.metrics["step_dispatches"] = sum(map(len, step.layers)) + len(step.pick)
+                self.metrics["step_dispatches"] = len(step.whole)
         return self._steps[key]
 
     def _encode(self, dispatches: list[Dispatch], position: int, readback: Readback) -> Any:
         buffers, encoder = self._decoder.buffers, self._gpu.device.create_command_encoder()
         encoder.copy_buffer_to_buffer(buffers["counting"].handle, 4 * position, buffers["position"].handle, 0, 4)
         (self._gpu.recorder or record_pass)(encoder, dispatches)
-        return readback.encode(encoder, buffers["ids"])
+        readback.encode(encoder, buffers["ids"])
+        return encoder
+
+    def _decoding(self, position: int, readback: Readback) -> Any:
+        return self._encode(self._step(1, position).whole, position, readback)
 
     def _write(self, name: str, values: Sequence[int]) -> None:
         self._gpu.write(self._decoder.buffers[name], np.array(values, np.uint32))
 
     def feed(self, tokens: Sequence[int]) -> int:
-        if len(tokens) == 1:
-            return next(self.generate(tokens[0], 1))
         drain(self._readbacks)
+        readback = self._readbacks[0]
+        if len(tokens) == 1:
+            encoder = self._decoding(self._length, readback)
+            self._write("ids", tokens)
+            self._length += 1
+        else:
+            encoder = self._encode(self._prefill(tokens).pick, 0, readback)
+        readback.submit(encoder.finish())
+        return readback.read()
+
+    def _prefill(self, tokens: Sequence[int]) -> Step:
         for first in range(0, len(tokens), self._decoder.chunk):
             chunk = tokens[first : first + self._decoder.chunk]
             step = self._step(len(chunk), self._length)
@@ -94,25 +110,31 @@ class NativeEngine(Engine):
             for dispatches in step.layers:
                 submit(self._gpu, dispatches)
             self._length += len(chunk)
-        self._readbacks[0].submit(self._encode(step.pick, 0, self._readbacks[0]))
-        return self._readbacks[0].read()
+        return step
 
     def generate(self, token: int, count: int) -> Iterator[int]:
-        """The host encodes each step while the GPU runs the one before."""
+        """While the GPU runs a step, one thread has wgpu translate the next, and this one records the one after."""
         drain(self._readbacks)
         self._write("ids", [token])
+        first, translated = self._length, deque[Future[Any]]()
+
+        def readback(index: int) -> Readback:
+            return self._readbacks[index % len(self._readbacks)]
+
+        def record(index: int) -> None:
+            if index < count:
+                translated.append(self._translator.submit(self._decoding(first + index, readback(index)).finish))
+
+        record(0)
+        record(1)
         for index in range(count):
-            this, earlier = self._readbacks[index % 2], self._readbacks[1 - index % 2]
-            step = self._step(1, self._length)
-            commands = self._encode([d for part in (*step.layers, step.pick) for d in part], self._length, this)
-            if earlier.pending and not self._ahead:
-                yield earlier.read()
-            this.submit(commands)
+            readback(index).submit(translated.popleft().result())
             self._length += 1
-            if earlier.pending:
-                yield earlier.read()
-        if count:
-            yield this.read()
+            if self._ahead and index:
+                yield readback(index - 1).read()
+            record(index + 2)
+            if not self._ahead or index == count - 1:
+                yield readback(index).read()
 
     def logits(self) -> np.ndarray:
         return self._decoder.tensor("logits", self._model.architecture.vocabulary).download(self._gpu)
@@ -129,6 +151,7 @@ class NativeEngine(Engine):
 
     def close(self) -> None:
         drain(self._readbacks)
+        self._translator.shutdown()
         self._steps.clear()
         vars(self).pop("_decoder", None)
         self._gpu.wait()

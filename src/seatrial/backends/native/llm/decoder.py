@@ -6,6 +6,7 @@ list serves many steps, and the host is not needed between two of them. At 8da4w
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -33,6 +34,10 @@ class Step:
     """The embedding goes with the first."""
     pick: list[Dispatch]
     """From the last token's state to its logits and the likeliest next token."""
+
+    @cached_property
+    def whole(self) -> list[Dispatch]:
+        return [dispatch for part in (*self.layers, self.pick) for dispatch in part]
 
 
 class Decoder:

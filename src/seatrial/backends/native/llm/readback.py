@@ -31,12 +31,11 @@ class Readback:
         self._request = ffi.new("WGPUBufferMapCallbackInfo *", fields | {"userdata1": ffi.cast("void *", self._ticket)})
         self.pending = False
 
-    def encode(self, encoder: Any, source: Buffer) -> Any:
-        """Ends the encoder with a copy of the buffer's first word."""
+    def encode(self, encoder: Any, source: Buffer) -> None:
+        """Adds a copy of the buffer's first word."""
         lib.wgpuCommandEncoderCopyBufferToBuffer(
             encoder._internal, source.handle._internal, 0, self._staging._internal, 0, _WORD_BYTES
         )
-        return encoder.finish()
 
     def submit(self, commands: Any) -> None:
         handles = ffi.new("WGPUCommandBuffer[]", [commands._internal])
