@@ -45,7 +45,9 @@ class ExportedEngine(Runner):
     def __init__(self, delegate: str, options: Mapping[str, str], model: Model, context_tokens: int) -> None:
         super().__init__(context_tokens)
         self._delegate, self._model = DELEGATES[delegate], as_8da4w(model)
-        require_formats(self._model, "ExecuTorch", ["8da4w"])
+        require_formats(self._model, "ExecuTorch", ["8da4w", "q4_0"])
+        if "q4_0" in self._model.formats:
+            raise Unsupported("ExecuTorch is given one format for a whole model: choose one with --quant")
         quantised, llm_ops = "8da4w" in self._model.formats, delegate in _WITH_LLM_OPS
         if quantised and delegate == "portable":
             raise Unsupported("ExecuTorch's portable kernels have no 4-bit product: use executorch:xnnpack")

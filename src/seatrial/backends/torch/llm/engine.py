@@ -3,6 +3,7 @@
 import inspect
 import warnings
 from collections.abc import Iterator, Sequence
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -41,7 +42,7 @@ class TransformersEngine(Engine):
             activations=dtype,
             operands="int8_token" if "8da4w" in model.formats else factors,
             weights=factors,
-            scales=dtype if model.formats[0] not in FLOATS else "f32",
+            scales=dtype if set(model.formats) - set(FLOATS) else "f32",
             cache=dtype,
             attention=factors,
         )
@@ -52,6 +53,14 @@ class TransformersEngine(Engine):
             "compiled": compiles,
             "simulated": any(map(self._simulates, model.formats)),
         }
+        # Both of these import for seconds, which is no part of loading a model.
+        if self.details["simulated"]:
+            import_module("torchao.quantization")
+        # On CUDA this mode replays the step as one graph.
+        mode = "reduce-overhead" if self._device.type == "cuda" else None
+        self._decode = (
+            torch.compile(self._forward, mode=mode, fullgraph=True, dynamic=False) if compiles else self._forward
+        )
 
     def _simulates(self, format: str) -> bool:
         return format not in FLOATS and not (format == "q4_0" and network.has_int4_kernel(self._device, self._dtype))
@@ -69,14 +78,10 @@ class TransformersEngine(Engine):
             # A few ops go to the CPU with a warning even when PyTorch's fallback is off.
             warnings.filterwarnings("error", _FELL_BACK, UserWarning)
         self._network = network.build(self._model, self._device, self._dtype)
-        self._decode = self._forward
         if self._compiles:
             shape = self._model.architecture
             self._cache = transformers.StaticCache(self._network.config, max_cache_len=self._context_tokens)
             self._cache.early_initialization(1, shape.kv_heads, shape.head_dim, self._dtype, self._device)
-            # On CUDA this mode replays the step as one graph.
-            mode = "reduce-overhead" if self._device.type == "cuda" else None
-            self._decode = torch.compile(self._forward, mode=mode, fullgraph=True, dynamic=False)  # type: ignore[method-assign]
         self._positions = torch.arange(self._context_tokens, device=self._device)
         self.reset()
         if self._device.type != "cpu":
@@ -103,14 +108,20 @@ class TransformersEngine(Engine):
         self._length += count
         return token
 
+    def _ids(self, tokens: Sequence[int]) -> Tensor:
+        # Filling is queued like any kernel, where a copy from the host waits for the device.
+        if len(tokens) == 1:
+            return torch.full((1, 1), tokens[0], dtype=torch.long, device=self._device)
+        return torch.tensor([tokens], device=self._device)
+
     def feed(self, tokens: Sequence[int]) -> int:
-        token = int(self._step(torch.tensor([tokens], device=self._device)))
+        token = int(self._step(self._ids(tokens)))
         if self._compiles and self._device.type == "cuda" and len(tokens) == 1:
             self.details["cuda_graphs"] = not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
         return token
 
     def generate(self, token: int, count: int) -> Iterator[int]:
-        ids = torch.tensor([[token]], device=self._device)
+        ids = self._ids([token])
         for _ in range(count):
             # The next replay of a CUDA graph overwrites this one's results.
             ids = self._step(ids).clone()
