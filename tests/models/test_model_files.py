@@ -127,7 +127,8 @@ def test_three_kinds_of_file_give_the_same_tokens(tmp_path):
 
 
 def test_a_sentencepiece_vocabulary_merges_by_score_and_falls_back_on_bytes(tmp_path):
-    pieces = {"<s>": 0, "▁": -9, "a": -9, "b": -9, "ab": -2, "▁a": -1, "ba": -3, "<0xC3>": 0, "<0xA9>": 0}
+    pieces = {"<s>": 0, "▁": -9, "a": -9, "b": -9, "ab": -2, "▁a": -1, "ba": -3}
+    pieces |= {f"<0x{byte:02X}>": 0 for byte in range(256)}
     writer = gguf.GGUFWriter(tmp_path / "m.gguf", "llama")
     writer.add_tokenizer_model("llama")
     writer.add_token_list(list(pieces))
@@ -137,8 +138,8 @@ def test_a_sentencepiece_vocabulary_merges_by_score_and_falls_back_on_bytes(tmp_
     writer.write_kv_data_to_file()
     writer.close()
     tokenizer = open_tokenizer(tmp_path / "m.gguf")
-    assert tokenizer.encode("abab é") == [0, 5, 3, 4, 1, 7, 8]
-    assert tokenizer.decode([5, 3, 4, 1, 7, 8]) == " abab é"
+    assert tokenizer.encode("abab é") == [0, 5, 3, 4, 1, 7 + 0xC3, 7 + 0xA9]
+    assert tokenizer.decode([5, 3, 4, 1, 7 + 0xC3, 7 + 0xA9]) == " abab é"
 
 
 @pytest.mark.parametrize(
