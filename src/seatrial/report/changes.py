@@ -10,6 +10,7 @@ from seatrial.core.record import Record, Status
 from seatrial.core.text import printable
 from seatrial.core.units import plural
 from seatrial.report.sections import Shortlist
+from seatrial.report.timeline_text import change_lines
 from seatrial.results.tally import Tally
 
 _ALIKE_LIMIT = 25
@@ -54,6 +55,8 @@ class ChangesView:
         style = "bold red" if record.status.failed else _STYLES.get(record.status, "dim")
         self._console.print(Text.assemble((f"{record.status:<11}", style), _line(name)))
         self._console.print(Text(" " * 11 + _line(record.message)))
+        for line in change_lines(record):
+            self._console.print(Text(" " * 11 + printable(line)))
 
     def say(self, line: str) -> None:
         self._console.print(Text(printable(line)))

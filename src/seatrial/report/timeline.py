@@ -88,7 +88,7 @@ def _titles(sketch: Sketch) -> dict[int, str]:
 
 
 def _ticks(wall_us: float) -> list[tuple[float, str]]:
-    decade = 10 ** math.floor(math.log10(wall_us / 5))
-    step = next(decade * factor for factor in (1, 2, 5, 10) if wall_us / (decade * factor) <= 5)
+    decade = 10 ** math.floor(math.log10(wall_us / 6))
+    step = next(decade * factor for factor in (1, 2, 5, 10) if wall_us / (decade * factor) <= 6)
     times = (index * step for index in range(math.ceil(0.88 * wall_us / step)))
     return [(round(100 * at / wall_us, 2), duration(at) if at else "0") for at in times]

@@ -24,7 +24,7 @@ from seatrial.results.traces import Traced, free_path, holds_data, write_trace
 from seatrial.runner.recording import Recording
 from seatrial.runner.tracing import CAPTURE_ENVIRONMENT
 from seatrial.runner.watch import Watch, watch
-from seatrial.runner.watch_runs import _Echo
+from seatrial.runner.watch_runs import Echo
 
 _CAPTURE = re.compile(r"perf-metal-(\d{1,9})\.gputrace")
 _UNCHECKED = "The program's results were not checked, and what tracing cost it is unknown."
@@ -36,6 +36,8 @@ def _environment(nth: int, gputrace: bool) -> Iterator[None]:
     saved = dict(os.environ)
     os.environ.pop("GGML_VK_PERF_LOGGER_CONCURRENT", None)
     os.environ |= {"GGML_VK_PERF_LOGGER": "1", "GGML_VK_PERF_LOGGER_FREQUENCY": "1"}
+    # Without this, ggml starts a debugger when it aborts.
+    os.environ.setdefault("GGML_NO_BACKTRACE", "1")
     if gputrace:
         os.environ |= CAPTURE_ENVIRONMENT | {"GGML_METAL_CAPTURE_COMPUTE": str(nth)}
     try:
@@ -62,7 +64,7 @@ def _ended(capture: Path) -> bool:
 
 def trace_program(settings: Watch, nth: int, gputrace: bool | None, out: Path | None, resume: bool, json: bool) -> Exit:
     view, timings = TraceView(quiet=json), VulkanTimings(nth)
-    echo, findings = _Echo(sys.stderr if json else sys.stdout), list[Record]()
+    echo, findings = Echo(sys.stderr if json else sys.stdout), list[Record]()
     request = {"command": "trace", "traced": list(settings.command), "nth": nth}
     with Recording(request, view, out=out, resume=resume, json=json) as recording:
         folder = view.folder = recording.run.path
@@ -124,6 +126,8 @@ def _take_table(record: Record, timings: VulkanTimings, folder: Path) -> None:
     *starts, total_us = accumulate((row.total_us for row in rows), initial=0.0)
     calls, source = sum(row.calls for row in rows), "ggml's Vulkan timestamps"
     notes = ["ggml gives each op's total alone, so there is no order, busy share or gap.", _UNCHECKED]
+    if record.details["nth"] == 1:
+        notes.insert(0, "A first graph's times can include compiling its shaders. --nth chooses a later one.")
     spans = [
         Span(row.name, start, row.total_us, "totals, laid end to end", plural(row.calls, "call"))
         for row, start in zip(rows, starts, strict=True)
@@ -145,6 +149,8 @@ def _take_table(record: Record, timings: VulkanTimings, folder: Path) -> None:
 def _why_nothing(timings: VulkanTimings, nth: int, findings: list[Record], gputrace: bool | None) -> str:
     if timings.whole and timings.rows:
         return "--gputrace needs Metal, and the program ran on Vulkan."
+    if findings and "compute_ctx.expired()" in str(findings[0].details):
+        return "ggml's Vulkan timer aborts on a model that is partly on the CPU. Give the program -ngl 99."
     if findings:
         return f"the program failed first. {findings[0].message}"
     if timings.tables >= nth:

@@ -61,7 +61,7 @@ def triage_run(logs: list[str], run: LogRun) -> Exit:
 
 def watch_run(settings: Watch, run: LogRun) -> Exit:
     """Another tool cannot go on from the middle, so `--resume` runs it again and keeps the earlier log."""
-    vocabulary, echo = Vocabulary(run.causes), _Echo(run.stream)
+    vocabulary, echo = Vocabulary(run.causes), Echo(run.stream)
     with run.start({"command": "watch", "watched": list(settings.command)}) as recording:
         names = ("command.log" if attempt == 1 else f"command-{attempt}.log" for attempt in count(1))
         log = next(path for name in names if not (path := recording.run.logs / name).exists())
@@ -74,7 +74,7 @@ def watch_run(settings: Watch, run: LogRun) -> Exit:
     return run.finish(recording, devices)
 
 
-class _Echo:
+class Echo:
     """Shows the command's bytes as they are."""
 
     def __init__(self, stream: TextIO) -> None:

@@ -41,7 +41,7 @@ class _Steps:
     def verify(self) -> Record | None:
         """Judges the tokens since the cache was last emptied, the traced step's among them, and the last logits."""
         model, prompt, generated = self._session.model, self._plan.prompt, self._generated
-        driver = Driver(self._rig, self._engine, model and model.architecture.vocabulary)
+        driver = Driver(self._rig, self._engine, model.architecture.vocabulary if model else None)
         driver.length = len(prompt) + len(generated) - 1
         logits = driver.logits()
         if model is None:

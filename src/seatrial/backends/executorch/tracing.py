@@ -76,14 +76,16 @@ def timeline_of(blocks: list[list[Any]], wall_us: float) -> Timeline:
             own = [e for e in inner[outer.instruction_id] if outer.start_time <= e.start_time <= outer.end_time]
             timeline.kernels += [span(event, _name(event)) for event in own] or [span(outer, outer.name)]
             if outer.name == _DELEGATE:
-                timeline.host.append(span(outer, _DELEGATE))
+                timeline.host.append(whole := span(outer, _DELEGATE))
+                if (rest_us := whole.end_us - (reached_us := timeline.kernels[-1].end_us)) > 0:
+                    timeline.kernels.append(Span(f"{_DELEGATE} (the rest)", reached_us, rest_us, note=whole.note))
                 opaque |= not own
     timeline.notes = ["The method is drawn in the middle of the call, as the two clocks cannot be matched."]
     if any(span.name == _DELEGATE for span in timeline.host):
         timeline.notes.append(
             f"{_DELEGATE} is a delegate that does not time its own operators."
             if opaque
-            else "A delegate reports its operators' lengths. XNNPACK does so in whole microseconds, laid end to end."
+            else f"XNNPACK rounds each time down to microseconds. What is lost is in {_DELEGATE} (the rest)."
         )
     return timeline
 

@@ -1,13 +1,15 @@
 """Traces dispatches with one timestamp between each two, so that the kernels' times add up to that of their pass.
 
 A pass for each dispatch, stamped at both ends, would add the cost of starting and draining a pass to every kernel.
-Instead the pass stays whole, and a stamp is written where wgpu puts a barrier anyway. Apple's GPUs can stamp only the
-ends of a pass: there each dispatch has its own, and only its end is stamped, as their beginnings overlap.
+Instead the pass stays whole, and a stamp is written where wgpu puts a barrier anyway. What a stamp itself costs is
+measured on stamps with nothing between them, and is drawn as a gap. Apple's GPUs can stamp only the ends of a pass:
+there each dispatch has its own, and only its end is stamped, as their beginnings overlap.
 """
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 from wgpu.backends.wgpu_native import lib
@@ -26,21 +28,21 @@ INSIDE_PASSES = "timestamp-query-inside-passes"
 _MOST_STAMPS = 4096
 # On Metal each pass takes command buffers, of which a queue has a fixed number.
 _MOST_PASSES = 512
+_BARE_STAMPS = 32
 _BEGINNING, _END = "beginning_of_pass_write_index", "end_of_pass_write_index"
 
 
 @dataclass
 class _Pass:
-    groups: list[Sequence[Dispatch]]
+    groups: Sequence[Sequence[Dispatch]]
     """Group i runs between the stamps i and i + 1."""
     queries: Any
     recording_us: tuple[float, float]
 
 
 def _name(group: Sequence[Dispatch]) -> str:
-    return " + ".join(
-        f"{each.label} ({each.shader.template})" if each.label else each.shader.template for each in group
-    )
+    names = ((dispatch.label, dispatch.shader.template) for dispatch in group)
+    return " + ".join(template if label in ("", template) else f"{label} ({template})" for label, template in names)
 
 
 class NativeTracer(Tracer):
@@ -100,6 +102,15 @@ class NativeTracer(Tracer):
             ordered.append([reached := max(reached, stamp) for stamp in each])
         return ordered
 
+    def _stamp_us(self) -> float:
+        """The cost of a stamp that waits for nothing. It is the least of four means, as a clock can tick coarsely."""
+        queries = self._gpu.device.create_query_set(type="timestamp", count=4 * _BARE_STAMPS + 1)
+        encoder = self._gpu.device.create_command_encoder()
+        self._record_one_pass(encoder, [[]] * (4 * _BARE_STAMPS), queries)
+        self._gpu.device.queue.submit([encoder.finish()])
+        (stamps,) = read_timestamps_us(self._gpu, [(queries, 4 * _BARE_STAMPS + 1)])
+        return max(min(end - start for start, end in pairwise(stamps[::_BARE_STAMPS])), 0) / _BARE_STAMPS
+
     def device_us(self, work: Work) -> float | None:
         if not self._stamps:
             return None
@@ -115,6 +126,9 @@ class NativeTracer(Tracer):
             work()
             wall_us = now()
         stamps = self._read(passes)
+        # An untraced pass pays for one stamp too, so its first kernel keeps that.
+        later = [end - start for own in stamps for start, end in pairwise(own[1:])]
+        stamp_us = min(self._stamp_us(), *later) if later and self.inside_passes else 0.0
         # wgpu cannot read both clocks at once. But no pass starts before it is recorded, or ends after the call.
         earliest = max(each.recording_us[1] - own[0] for each, own in zip(passes, stamps, strict=True))
         latest = wall_us - stamps[-1][-1]
@@ -123,7 +137,8 @@ class NativeTracer(Tracer):
         for each, own in zip(passes, stamps, strict=True):
             began, ended = each.recording_us
             timeline.host.append(Span("record a pass", began, ended - began))
-            for group, start, end in zip(each.groups, own, own[1:], strict=False):
+            starts = [own[0], *(stamp + stamp_us for stamp in own[1:-1])]
+            for group, start, end in zip(each.groups, starts, own[1:], strict=True):
                 grid = " + ".join(" x ".join(map(str, dispatch.grid)) for dispatch in group)
                 timeline.kernels.append(Span(_name(group), start + shift, end - start, note=f"{grid} workgroups"))
         timeline.host.append(Span("submit and wait", ended, wall_us - ended))
@@ -132,4 +147,6 @@ class NativeTracer(Tracer):
             f"A kernel's time runs from the end of the one before, so it includes {before}.",
             f"The device's track is placed against the host's to within {duration(abs(latest - earliest) / 2)}.",
         ]
+        if stamp_us:
+            timeline.notes.append(f"A stamp costs {duration(stamp_us)}, which is drawn as a gap before each kernel.")
         return timeline

@@ -89,6 +89,9 @@ class CudaCall(TorchCall):
         flush = self.backend.flush_buffer.sum if cold else None
         return (self._time_kernels if self.backend.has_cupti else self._time_events)(calls, flush)
 
+    def tracer(self) -> Tracer:
+        return CudaTracer(lambda: self._time_events(1, None)[0])
+
     def release_clock(self) -> None:
         if self.backend.has_cupti:
             cupti.detach()

@@ -1,6 +1,7 @@
 """Traces a call with PyTorch's profiler: its operators on the host, and what CUPTI saw on a CUDA device."""
 
 import tempfile
+from collections.abc import Callable
 from contextlib import chdir
 from dataclasses import replace
 from functools import cache
@@ -92,23 +93,28 @@ def timeline_of(events: list[Any]) -> Timeline:
 class CudaTracer(TorchTracer):
     clock = "cuda_events"
     _device = "cuda"
-    _hold_us = 0.0
+
+    def __init__(self, own_clock: Callable[[], float] | None = None) -> None:
+        """`own_clock` makes and times a call that can be launched without waiting for it."""
+        self._own_clock = own_clock
+        self._hold_us = 0.0
 
     def device_us(self, work: Work) -> float:
         """Events, which owe nothing to the profiler. The stream is held for as long as the host takes to fill it.
 
         The second event follows the call's own wait, so this is too high by the time that the host takes to wake.
+        The first call is not held: it shows how long that must be.
         """
-        if not self._hold_us:
-            now = Watch()
-            work()
-            self._hold_us = min(1.2 * now(), _LONGEST_HOLD_US)
+        if self._own_clock:
+            return self._own_clock()
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         torch.cuda._sleep(int(self._hold_us * _CYCLES_PER_US))
+        now = Watch()
         start.record()
         work()
         end.record()
         end.synchronize()
+        self._hold_us = self._hold_us or min(1.2 * now(), _LONGEST_HOLD_US)
         return start.elapsed_time(end) * 1e3
 
     def trace(self, work: Work) -> Timeline:

@@ -42,7 +42,8 @@ class Rules:
 def on_device_clock(metric: str, record: Record) -> bool:
     """Whether the metric comes from an accelerator's own clock, which the host's load does not disturb."""
     details = record.details
-    accelerated = details.get("device_kind") not in ("cpu", "software")
+    # A trace times calls one at a time, on a device that idles between them, which is as noisy as a host.
+    accelerated = details.get("device_kind") not in ("cpu", "software") and record.kind != "trace"
     return metric == "device_us" and accelerated and details.get("clock", "host") not in HOST_CLOCKS
 
 
