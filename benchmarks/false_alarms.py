@@ -5,6 +5,7 @@ python benchmarks/false_alarms.py torch:cuda,sdpa=flash torch:cuda,sdpa=cudnn --
 """
 
 import argparse
+import sys
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
@@ -31,6 +32,7 @@ def main() -> None:
             share = product(cases[part :: options.jobs], range(options.seeds))
             return [r for case, seed in share for r in supervisor.run(Job("check", case, options={"seed": seed}))]
 
+    wrong = 0
     for backend in options.backends:
         with ThreadPoolExecutor(options.jobs) as pool:
             parts = pool.map(checked, [backend] * options.jobs, range(options.jobs))
@@ -42,6 +44,8 @@ def main() -> None:
         for (status, case), messages in failures.items():
             print(f"{status} on {len(messages)} seeds: {backend} {case}: {messages[0]}")
         print(backend, dict(Counter(record.status.value for record in records)), flush=True)
+        wrong += sum(record.status == Status.WRONG for record in records)
+    sys.exit(wrong > 0)
 
 
 if __name__ == "__main__":

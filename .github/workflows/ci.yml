@@ -45,6 +45,26 @@ jobs:
           .venv/bin/seatrial check --out seatrial-runs/metal
           --backend ggml:Metal --backend mlx:gpu --backend native
           --case linear:m=1,dtype=f32/f16 --case softmax --case rms_norm --case add
+      - name: Run a model on Metal
+        if: ${{ !cancelled() && runner.os == 'macOS' }}
+        run: >-
+          .venv/bin/seatrial llm tiny --quant 8da4w --out seatrial-runs/llm
+          --backend ggml:Metal --backend mlx:gpu --backend native
+      # The paravirtual device may refuse to capture, and the Records then say so.
+      - name: Capture traces for Xcode
+        if: ${{ !cancelled() && runner.os == 'macOS' }}
+        continue-on-error: true
+        run: |
+          set +e
+          status=0
+          .venv/bin/seatrial trace --gputrace --out seatrial-runs/trace --case softmax \
+            --backend native --backend ggml:Metal --backend mlx:gpu || status=1
+          .venv/bin/seatrial trace --gputrace --out seatrial-runs/trace-step --backend ggml:Metal \
+            --model tiny --quant q8_0 --prompt-tokens 4 || status=1
+          model=$(find ~/.cache/seatrial/models -name model.gguf | head -1)
+          .venv/bin/seatrial trace --nth 2 --out seatrial-runs/trace-program -- \
+            .tools/llama.cpp/bin/llama-bench -m "$model" -p 0 -n 4 -r 1 || status=1
+          exit $status
       - uses: actions/upload-artifact@v4
         if: ${{ !cancelled() }}
         with:
