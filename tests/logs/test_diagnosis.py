@@ -77,12 +77,12 @@ def test_every_phrase_of_the_table_reaches_a_rule_of_its_own_cause():
     for rule in load_rules():
         assert rule.source
         assert ("unconfirmed" in rule.source) == bool(rule.unconfirmed), rule.source
-        assert rule.advice or rule.level in ("harmless", "recovery")
+        assert rule.advice or not rule.summary or rule.level == "harmless"
         for phrase in rule.match + rule.unconfirmed:
             line = phrase.strip("^$").replace("\\*", "\0").replace("*", "x").replace("\0", "*")
             line = f"{'' if phrase.startswith('^') else 'x'}{line}{'' if phrase.endswith('$') else 'x'}"
             finding = of_kind(read(line + "\n"), "finding")[0]
-            if rule.level in ("harmless", "recovery"):
+            if rule.level not in ("fatal", "symptom", "warning"):
                 assert not finding.status.failed, phrase
             else:
                 assert (finding.cause, finding.status) == (rule.cause, rule.verdict), phrase

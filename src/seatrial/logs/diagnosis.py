@@ -1,7 +1,6 @@
 """Groups the telling lines of a log into incidents: one cause each, with its aftermath folded under it."""
 
 from collections import Counter
-from itertools import chain
 
 from seatrial.core.record import Status
 from seatrial.logs.incident import Incident, Sighting, Signature
@@ -26,6 +25,13 @@ class Diagnosis:
         self.left_out = 0
         self.harmless: Sighting | None = None
         """The first line that looks like an error and is known to be none."""
+        self.cpu_fallback_line = 0
+        """Where ggml last said that it found no GPU."""
+        self.run_failure: Incident | None = None
+        """The latest failure of the run that is being read. A log can hold several runs."""
+        self._undecided: list[Incident] = []
+        """Survivable failures, until the log shows whether the program went on."""
+        self._settled_line = 0
         self._failures: dict[Signature, Incident] = {}
         self._warnings: dict[Signature, Incident] = {}
         self._repeats: Counter[Signature] = Counter()
@@ -34,32 +40,63 @@ class Diagnosis:
 
     @property
     def has_failure(self) -> bool:
-        return bool(self.current or self._failures)
+        return bool(self.current or self._undecided or self._failures)
 
     @property
-    def fell_back_to_cpu(self) -> bool:
-        """Whether ggml has said that it found no GPU."""
-        return any(rule.cause == "cpu_fallback" and rule.family == "ggml" for rule, _, _ in self._warnings)
+    def failure_line(self) -> int:
+        """The last line of the failure that is open, or of the one that the next run's banner has closed."""
+        return self.current.last_line if self.current else self._settled_line
 
     def see(self, sighting: Sighting) -> None:
         current = self.current
         if sighting.rule.level == "harmless":
             self.harmless = self.harmless or (sighting if sighting.rule.summary else None)
         elif sighting.rule.level == "recovery":
-            if current and not current.process_died and sighting.line - current.last_line <= NEARBY_LINES:
-                current.fold(sighting)
-                current.status = Status.WARNING
-                self._close()
+            self._recover(sighting)
+        elif sighting.rule.level == "success":
+            self.went_on()
+        elif sighting.rule.level in ("start", "command"):
+            if self._test is None:
+                self.settle()
         elif sighting.rule.level == "warning":
+            if (sighting.rule.cause, sighting.rule.family) == ("cpu_fallback", "ggml"):
+                self.cpu_fallback_line = sighting.line
             self.conclude(sighting)
         elif current is None or sighting.line - current.last_line > NEARBY_LINES:
             self.open(sighting)
         elif _explains(sighting, current):
             current.put_first(sighting)
-        elif _follows(sighting, current.lead):
+        elif _follows(sighting, current.lead) and not _is_another_process(sighting, current):
             current.fold(sighting)
         else:
             self.open(sighting)
+
+    def _recover(self, sighting: Sighting) -> None:
+        current = self.current
+        near = current and not current.process_died and sighting.line - current.last_line <= NEARBY_LINES
+        if current and near and sighting.rule.cause in ("unknown", current.lead.rule.cause):
+            current.fold(sighting)
+            current.status = Status.WARNING
+            self._close()
+        elif sighting.rule.summary:
+            self.conclude(sighting)
+
+    def went_on(self) -> None:
+        """The program has given a result or ended well, so it caught each survivable failure before that."""
+        if self._test is None and self.current and self.current.survivable:
+            self._close()
+        if not self._undecided:
+            return
+        for incident in self._undecided:
+            incident.status = Status.WARNING
+            incident.details["recovered"] = True
+        self._decide()
+
+    def settle(self) -> None:
+        """Nothing from here on belongs to an earlier failure, or shows that it was survived."""
+        self._settled_line = self.failure_line
+        self._close()
+        self._decide()
 
     def see_again(self, signature: Signature, line: int, times: int = 1) -> None:
         """Counts more lines of a flood, at far less cost than `see`."""
@@ -70,11 +107,19 @@ class Diagnosis:
     def open(self, sighting: Sighting) -> None:
         """Starts a failure that owes nothing to the lines before it."""
         self._close()
+        if not sighting.rule.survivable:
+            self._decide()
         self.current = Incident(sighting)
 
     def conclude(self, sighting: Sighting) -> None:
         """Adds a verdict that stands apart from the lines around it."""
         self._hold(Incident(sighting))
+
+    def add_earlier(self, sighting: Sighting) -> None:
+        """Adds a failure of a run that is over. It explains nothing in this one, and none of its tests."""
+        of_this_run = self.run_failure
+        self._keep(Incident(sighting))
+        self.run_failure = of_this_run
 
     def died(self, sighting: Sighting) -> None:
         """Adds the end of a test or process: the aftermath of its last failure, however long ago that was printed."""
@@ -96,12 +141,15 @@ class Diagnosis:
             self._keep(Incident(sighting))
 
     def failed_overall(self, sighting: Sighting) -> None:
-        """Adds a closing line or an exit status, which is a finding only if nothing explains it."""
-        earlier = chain(self._in_test.values(), self._failures.values())
-        failure = self.current or next((one for one in earlier if one.status.failed), None)
+        """Adds a closing line or an exit status, which is a finding only if nothing in its run explains it."""
+        self._decide()
+        in_test = (one for one in self._in_test.values() if one.status.failed)
+        failure = self.current or next(in_test, self.run_failure)
         if failure is None:
             self.open(sighting)
-        elif sighting.details:
+            return
+        failure.survivable = False
+        if sighting.details:
             failure.fold(sighting)
 
     def begin_test(self, name: str) -> None:
@@ -126,6 +174,7 @@ class Diagnosis:
     def finish(self) -> list[Incident]:
         """Failures in the order that they happened, then warnings."""
         self.end_test(passed=False)
+        self._decide()
         incidents = []
         for kept in (self._failures, self._warnings):
             for signature, incident in kept.items():
@@ -134,9 +183,18 @@ class Diagnosis:
         return incidents
 
     def _close(self) -> None:
-        if self.current:
-            self._hold(self.current)
-            self.current = None
+        current, self.current = self.current, None
+        if current is None:
+            return
+        if current.survivable and self._test is None and len(self._undecided) < MOST_INCIDENTS:
+            self._undecided.append(current)
+        else:
+            self._hold(current)
+
+    def _decide(self) -> None:
+        undecided, self._undecided = self._undecided, []
+        for incident in undecided:
+            self._keep(incident)
 
     def _hold(self, incident: Incident) -> None:
         """Inside a test, an incident waits for the test's verdict."""
@@ -159,6 +217,8 @@ class Diagnosis:
             kept[signature] = incident
         else:
             self.left_out += 1
+        if incident.status.failed:
+            self.run_failure = same or incident
 
 
 def _related(first: Sighting, second: Sighting) -> bool:
@@ -175,6 +235,15 @@ def _explains(later: Sighting, incident: Incident) -> bool:
         # Only the system can still speak of it, as dmesg does after "Killed".
         return later.rule.family == "process"
     return lead.rank == 0 or (_related(lead, later) and lead.rule.phase in (None, later.rule.phase))
+
+
+def _is_another_process(later: Sighting, incident: Incident) -> bool:
+    """A process dies once. After that only its own driver, the system and the scripts around it speak of it."""
+    if incident.final is None:
+        return False
+    if later.rule.final:
+        return later.rule is not incident.final
+    return later.rank > 0 and later.rule.family not in (incident.lead.rule.family, "process")
 
 
 def _follows(later: Sighting, lead: Sighting) -> bool:

@@ -91,6 +91,10 @@ class Incident:
         self.status = lead.rule.verdict
         self.details = dict(lead.details)
         self.process_died = _is_death(lead)
+        self.final = lead.rule if lead.rule.final else None
+        """The rule of the line after which the process is gone."""
+        self.survivable = lead.rule.survivable
+        """Programs often catch this, and no line shows that this one did not."""
         self.folded: list[Sighting] = []
         self.count = 1
         self.tests: list[str] = []
@@ -115,6 +119,8 @@ class Incident:
         self.last_line = max(self.last_line, sighting.line)
         self.details |= sighting.details
         self.process_died |= _is_death(sighting)
+        self.final = self.final or (sighting.rule if sighting.rule.final else None)
+        self.survivable &= sighting.rule.survivable
         if self.status is Status.ERROR and sighting.rule.verdict is Status.CRASH:
             self.status = Status.CRASH
         if sighting.rule is self.lead.rule and sighting.text == self.lead.text:
@@ -125,6 +131,7 @@ class Incident:
     def put_first(self, sighting: Sighting) -> None:
         """Makes a more telling line the lead."""
         self.folded.insert(0, self.lead)
+        self.survivable &= sighting.rule.survivable
         self.lead, self.last_line, self.status = sighting, max(self.last_line, sighting.line), sighting.rule.verdict
         self.details |= sighting.details
 

@@ -22,6 +22,7 @@ NOT_RECOGNISED = "not_recognised"
 
 _FLOOD_LINES = 64
 """After this many lines that differ only in their digits, more of them are counted and not read."""
+_NEVER_FLOODS = ("recovery", "success", "start", "command")
 _DIGITS = b"0123456789"
 _USUAL_KEYWORDS = 16
 _REMEMBERED = 4096
@@ -63,6 +64,9 @@ class LogParser:
         self._scanner = Scanner(vocabulary.keywords, self._count_flood)
         self.reading = Reading(source, self._scanner, emit)
         self._readers: list[Reader] = [reader(self.reading) for reader in READERS]
+        self._readers_used = False
+        self._following: list[int] = []
+        """The readers that want the next line, whatever it holds."""
         self._floods: dict[tuple[bytes, tuple[int, ...]], tuple[int, list[Signature]]] = {}
         self._floods_step = 0
         self._flooding: dict[bytes, list[Signature]] = {}
@@ -89,15 +93,15 @@ class LogParser:
         if len(keywords) > _USUAL_KEYWORDS:
             keywords = tuple(sorted(set(keywords)))
         wanted, rules = self._vocabulary.owners(keywords)
-        if wanted or self._scanner.every_line:
-            text, following = _plain(raw), 0
-            for index in range(len(READERS)) if self._scanner.every_line else wanted:
+        if wanted or self._following:
+            text, following, self._readers_used = _decode(raw), [], True
+            for index in wanted if wanted == self._following else sorted({*wanted, *self._following}):
                 reader = self._readers[index]
-                if reader.follow or index in wanted:
-                    reader.follow = reader.follow and reader.follow - 1
-                    reader.read(line, text)
-                    following += reader.follow
-            self._scanner.every_line = following > 0
+                reader.follow = reader.follow and reader.follow - 1
+                reader.read(line, text)
+                if reader.follow:
+                    following.append(index)
+            self._following, self._scanner.every_line = following, bool(following)
         if rules:
             self._diagnose(line, raw, keywords, rules, bool(wanted))
 
@@ -130,12 +134,26 @@ class LogParser:
             return
         sightings = sight(rules, line, _plain(raw))
         for sighting in sightings:
-            if self._scanner.at_cut_end:
+            if sighting.rule.level == "command":
+                self._next_command(line)
+            elif sighting.rule.level == "start":
+                self.reading.see_banner(sighting)
+            elif self._scanner.at_cut_end:
                 # A number at the cut may have lost digits, or its unit.
                 sighting.metrics = sighting.rule.facts(_CUT_NUMBER.sub("", sighting.text))[0]
             diagnosis.see(sighting)
-        if len(raw) <= _REMEMBERED_BYTES:
+        if len(raw) <= _REMEMBERED_BYTES and not any(one.rule.level in _NEVER_FLOODS for one in sightings):
             self._floods[key] = seen + 1, [sighting.signature for sighting in sightings]
+
+    def _next_command(self, line: int) -> None:
+        """What follows is read as if it were another log."""
+        if self._readers_used:
+            for reader in self._readers:
+                reader.finish()
+            self._readers = [reader(self.reading) for reader in READERS]
+        self._scanner.every_line = self._readers_used = False
+        self._following = []
+        self.reading.start_command(line)
 
     def finish(self, details: dict[str, Any] | None = None) -> list[Device]:
         """Emits the devices and findings, each finding with `details`. Returns the devices."""
@@ -200,12 +218,14 @@ def _record_device(reading: Reading, device: Device) -> None:
 
 def _record_finding(reading: Reading, incident: Incident, details: dict[str, Any]) -> None:
     rule, metrics, summary = incident.lead.rule, incident.metrics, incident.summary
-    device = _device_at(reading, incident.lead.line)
+    device = reading.device_at(incident.lead.line)
     working_set = device and device.limits.get("working_set_bytes")
     if working_set and rule.cause == "out_of_memory" and "required_bytes" in metrics and "limit_bytes" not in metrics:
         over = metrics["required_bytes"] > working_set
         summary += f", {'more than' if over else 'though that is under'} the working set of {size(working_set)}"
         metrics |= {"working_set_bytes": working_set} | ({"limit_bytes": working_set} if over else {})
+    if "recovered" in incident.details:
+        summary += ", but the program went on"
     details = details | incident.details | {"evidence": incident.lead.evidence, "advice": rule.advice}
     optional = {
         "aftermath": [_quote(sighting) for sighting in incident.folded],
@@ -225,13 +245,6 @@ def _record_finding(reading: Reading, incident: Incident, details: dict[str, Any
         metrics=metrics,
         details=details | {name: value for name, value in optional.items() if value},
     )
-
-
-def _device_at(reading: Reading, line: int) -> Device | None:
-    """The last device named before a line, or the log's only one."""
-    devices = list(reading.devices.values())
-    earlier = [device for device in devices if device.line <= line]
-    return earlier[-1] if earlier else devices[0] if len(devices) == 1 else None
 
 
 def _quote(sighting: Sighting) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """What the readers of one log share: its diagnosis, its devices, the running test, and where Records go."""
 
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -13,6 +14,8 @@ from seatrial.logs.rules import Rule
 from seatrial.logs.scanner import Scanner
 
 MOST_DEVICES = 64
+_REMEMBERED_RUNS = 4096
+_PASS = Status.PASS
 
 
 @dataclass
@@ -26,6 +29,16 @@ class Device:
     limits: dict[str, int] = field(default_factory=dict)
     features: dict[str, bool] = field(default_factory=dict)
     sources: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class _End:
+    """How the output of one run ended."""
+
+    line: int
+    text: str
+    failure_line: int
+    """The last line of its latest failure, or 0."""
 
 
 class Reading:
@@ -46,6 +59,11 @@ class Reading:
         self.steps = 0
         """Goes up when a test starts or ends, and at each result outside a test."""
         self._emit = emit
+        self._ends: deque[_End] = deque(maxlen=_REMEMBERED_RUNS)
+        self._uses: deque[tuple[int, str | None]] = deque(maxlen=_REMEMBERED_RUNS)
+        """Each line that names another device, or starts a command that has named none yet."""
+        self._banners: set[Rule] = set()
+        self._results_before_run = 0
 
     def use_device(self, name: str, line: int, api: str = "") -> Device:
         name = printable(name.strip()[:200])
@@ -53,7 +71,38 @@ class Reading:
         self.device.api = self.device.api or api
         if len(self.devices) < MOST_DEVICES:
             self.devices[name] = self.device
+        if not self._uses or self._uses[-1][1] != name:
+            self._uses.append((line, name))
         return self.device
+
+    def device_at(self, line: int) -> Device | None:
+        """The last device that its command named before a line, or else the log's only one."""
+        name = next((name for at, name in reversed(self._uses) if at <= line), None)
+        only = next(iter(self.devices.values())) if len(self.devices) == 1 else None
+        return self.devices.get(name or "", only)
+
+    def end_run(self, line: int) -> None:
+        """Notes that an earlier run's output has ended before this line. Its reader says if that was too soon."""
+        if self.test is None:
+            self._ends.append(self._end_at(max(line - 1, 1)))
+
+    def start_run(self) -> None:
+        """A tool's output begins, unless it is printed by another tool's test."""
+        if self.test is None:
+            self.diagnosis.settle()
+            self.diagnosis.run_failure, self._results_before_run = None, self.results
+
+    def see_banner(self, banner: Sighting) -> None:
+        """A process prints it once, but in some versions only after its output has begun."""
+        if banner.rule in self._banners and self.results > self._results_before_run:
+            self.end_run(banner.line)
+            self.start_run()
+        self._banners.add(banner.rule)
+
+    def start_command(self, line: int) -> None:
+        self.start_run()
+        self.device, self.diagnosis.cpu_fallback_line = None, 0
+        self._uses.append((line, None))
 
     def record(self, kind: Kind, status: Status, line: int, message: str, **fields: Any) -> None:
         fields["details"] = {"source": self.source, "line": line, **fields.get("details", {})}
@@ -66,8 +115,30 @@ class Reading:
             self.judged = self.judged or status.judged
             self.steps += self.test is None
             self.last_result = fields["case"]
+            if status is Status.PASS and kind != "preflight":
+                self.diagnosis.went_on()
         message = message if message.isprintable() else printable(message)
         self._emit(Record(kind=kind, status=status, message=message, **fields))
+
+    def record_passed_op(self, line: int, message: str, backend: str, op: str, case: str) -> None:
+        """As `record`, outside a test and for printable text, at a fraction of its cost."""
+        self.results += 1
+        self.steps += 1
+        self.judged, self.last_result = True, case
+        self.diagnosis.went_on()
+        device, details = self.device.name if self.device else None, {"source": self.source, "line": line}
+        self._emit(
+            Record(
+                kind="check",
+                status=_PASS,
+                message=message,
+                backend=backend,
+                device=device,
+                op=op,
+                case=case,
+                details=details,
+            )
+        )
 
     def begin_test(self, name: str, model: str | None = None) -> None:
         self.test, self.model = printable(name), model
@@ -80,15 +151,22 @@ class Reading:
         return self.diagnosis.end_test(passed)
 
     def cut_short(self, what: str, since_line: int, from_start: bool) -> None:
-        """The log ends inside `what`. That is a failure if its start is there; people also paste excerpts."""
-        failure = self.diagnosis.current
-        if failure and failure.last_line >= since_line:
+        """Its run ends inside `what`. That is a failure if its start is there; people also paste excerpts."""
+        earlier = next((end for end in self._ends if end.line >= since_line), None)
+        end = earlier or self._end_at(self.scanner.lines)
+        if end.failure_line >= since_line:
             return
-        last = next((text for text in reversed(self.scanner.recent()) if text.strip()), "")
-        if from_start:
-            self.diagnosis.open(Sighting(verdicts.STOPPED_SHORT, self.scanner.lines, last.strip(), subject=what))
+        sighting = Sighting(verdicts.STOPPED_SHORT, end.line, end.text, subject=what)
+        if not from_start:
+            self.diagnosis.conclude(Sighting(verdicts.ENDS_INSIDE, end.line, end.text))
+        elif earlier:
+            self.diagnosis.add_earlier(sighting)
         else:
-            self.diagnosis.conclude(Sighting(verdicts.ENDS_INSIDE, self.scanner.lines, last.strip()))
+            self.diagnosis.open(sighting)
+
+    def _end_at(self, line: int) -> _End:
+        last = next((text for text in reversed(self.scanner.recent()) if text.strip()), "")
+        return _End(line, last.strip(), self.diagnosis.failure_line)
 
     def conclude(self, rule: Rule, line: int, text: str, **fields: Any) -> None:
         self.diagnosis.conclude(Sighting(rule, line, text, **fields))

@@ -71,10 +71,12 @@ class Rule(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, eq=False, d
     unless: list[str] = []
     read: list[str] = []
     numbers: dict[str, Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]] = {}
-    level: Literal["fatal", "symptom", "warning", "recovery", "harmless"] = "fatal"
+    level: Literal["fatal", "symptom", "warning", "recovery", "success", "start", "command", "harmless"] = "fatal"
     cause: Annotated[str, msgspec.Meta(pattern="^[a-z][a-z0-9_]*$")] = "unknown"
     status: Literal["wrong", "error", "crash", "hang", "oom", "misfit"] | None = None
     phase: str | None = None
+    survivable: bool = False
+    final: bool = False
     summary: str = ""
     advice: str = ""
     source: str = ""
@@ -152,7 +154,7 @@ def _read_table(path: Path) -> list[Rule]:
 def _problem(rule: Rule) -> str | None:
     if not rule.phrases:
         return "it has no `match`"
-    if not rule.summary and rule.level not in ("harmless", "recovery"):
+    if not rule.summary and rule.level in ("fatal", "symptom", "warning"):
         return "it has no `summary`"
     for text, phrase in zip(rule.match + rule.unconfirmed, rule.phrases, strict=True):
         if "\n" in text or "\r" in text:
@@ -180,5 +182,5 @@ def load_rules(tables: Iterable[Path] = ()) -> list[Rule]:
             if problem := _problem(rule):
                 raise UsageError(f"cause {position} of {path} is not valid: {problem}.")
             rules.append(rule)
-    levels = ("harmless", "recovery", "warning", "fatal", "symptom")
+    levels = ("harmless", "recovery", "warning", "fatal", "symptom", "command", "start", "success")
     return rules + sorted(_built_in(), key=lambda rule: (levels.index(rule.level), rule.cause == "unknown"))

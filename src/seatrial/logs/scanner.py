@@ -60,8 +60,8 @@ class Scanner:
 
     @property
     def lines(self) -> int:
-        """How many have been read."""
-        return (self._newlines or self._returns) + (self.at_cut_end or bool(self._pending))
+        """How many have been read, without the one in hand."""
+        return (self._newlines or self._returns) + (self.at_cut_end or bool(self._pending and not self._block))
 
     def recent(self) -> list[str]:
         """The lines just before the one in hand. Between feeds, the last ones, with what there is of the next."""

@@ -89,6 +89,8 @@ class _Account:
             (self.devices if record.kind == "device" else self.findings).append(record)
             return
         self.statuses[record.status] += 1
+        if not self._all_shown and record.op and record.kind == "check" and not record.status.failed:
+            return
         test = record.details.get("test")
         is_test = test or (record.kind != "llm" and record.op is None)
         key = (test or record.case,) if is_test else (record.backend, record.model, record.case)

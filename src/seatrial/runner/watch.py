@@ -116,6 +116,8 @@ def watch(
         parser.reading.diagnosis.open(ending)
     elif process.exit_code:
         _diagnose_exit(parser, process.exit_code)
+    else:
+        parser.reading.diagnosis.went_on()
     return parser.finish({"log": parser.reading.source})
 
 

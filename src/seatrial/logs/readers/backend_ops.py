@@ -33,7 +33,7 @@ _IDLE_BACKEND = Rule(
 )
 
 _CASE = re.compile(r"(?<![\w.])([A-Z][A-Z0-9_]{1,60})\(((?:\w{1,40}=(?:(?!\):).){0,1000})?)\):")
-_PASSED = re.compile(r"([A-Z][A-Z0-9_]{1,60})\((\w{1,40}=[^:]{0,1000})\): OK")
+_PASSED = re.compile(r"([A-Z][A-Z0-9_]{1,60})\((\w{1,40}=[ -9;-~]{0,1000})\): OK", re.ASCII)
 """Nearly every line of a long run, which so takes a short way."""
 _VERDICT = re.compile(r"(?:^|[ \]m])(OK|FAIL|NOT SUPPORTED|SUPPORTED)(?:\W{0,3}\[0m)?$")
 _FAILED = re.compile(r"(?:^| )FAIL\b")
@@ -96,8 +96,11 @@ class BackendOps(Reader):
 
     def read(self, line: int, text: str) -> None:
         text = text[:_LONGEST_LINE]
-        if self._open is None and (passed := _PASSED.fullmatch(text)):
-            self._record(_Case(passed[1], passed[2], line, ""), "check", Status.PASS, _MATCHES)
+        if self._open is None and self.reading.test is None and (passed := _PASSED.fullmatch(text)):
+            self._ran += 1
+            self._ran_here += 1
+            backend = f"ggml:{self._backend}" if self._backend else "ggml"
+            self.reading.record_passed_op(line, _MATCHES, backend, passed[1], f"{passed[1]}:{passed[2]}")
             self.follow, self._last_line = _FOLLOWED_LINES, line
         elif self._read_csv(line, text) or self._read_cases(line, text) or self._read_frame(line, text):
             # The backend's own log can stand between a case's name and its verdict.
@@ -202,8 +205,9 @@ class BackendOps(Reader):
         """The lines around the cases."""
         text = text[:400]
         if _START.search(text):
-            self._abandon(line, text)
-            self._close_run()
+            self.reading.end_run(line)
+            self.finish()
+            self.reading.start_run()
             self.running = self._from_start = True
         elif found := _BACKEND.search(text):
             self._abandon(line, text)
@@ -262,7 +266,7 @@ class BackendOps(Reader):
                 self.reading.conclude(verdicts.STOPPED_SHORT, line, text, subject="test-backend-ops")
             return False
         case, problem = _Case(row["op_name"][:64], row["op_params"], line, ""), row.get("error_message", "")
-        self._backend = row.get("backend_name", "").split(",")[0] or None
+        console_backend, self._backend = self._backend, row.get("backend_name", "").split(",")[0] or None
         if supported in ("0", "false"):
             self._record(case, "check", Status.UNSUPPORTED, "The backend does not support it.")
         elif row.get("test_mode", "test") != "test":
@@ -273,6 +277,7 @@ class BackendOps(Reader):
         else:
             self._record(case, "check", Status.PASS, _MATCHES)
         # CSV has no summary, so its rows must not vouch for a later run's.
+        self._backend = console_backend
         self._ran = self._ran_here = self._unsupported_here = 0
         return True
 

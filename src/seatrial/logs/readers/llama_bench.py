@@ -78,7 +78,7 @@ class LlamaBench(Reader):
         self._samples_ns: list[float] = []
         self._awaits: str | None = None
         """What would close the output that has begun: `build`, `]` or a first `row`."""
-        self._last_line = 0
+        self._last_line = self._earlier_output_line = 0
 
     def read(self, line: int, text: str) -> None:
         if self._read_json(line, text) or self._read_markdown(line, text) or self._read_csv(line, text):
@@ -86,10 +86,12 @@ class LlamaBench(Reader):
             self._last_line = line
             self.running = self._awaits is not None
 
-    def _begin(self, awaits: str) -> None:
+    def _begin(self, line: int, awaits: str) -> None:
         """A table's header, or an opening bracket."""
+        self.reading.end_run(line)
         self.finish()
-        self._awaits = awaits
+        self.reading.start_run()
+        self._awaits, self._earlier_output_line = awaits, self._last_line
 
     def _read_markdown(self, line: int, text: str) -> bool:
         if self._awaits == "build" and _BUILD.search(text[:200]):
@@ -99,7 +101,7 @@ class LlamaBench(Reader):
             return False
         if "t/s" in text and (header := Header(text)).has("model", "test", "t/s"):
             if self._table is None or self._awaits != "build" or self._last_line < line - 1:
-                self._begin("build")
+                self._begin(line, "build")
             self._table = header
             return True
         row = self._table.row(text) if self._table else {}
@@ -123,7 +125,7 @@ class LlamaBench(Reader):
 
     def _read_csv(self, line: int, text: str) -> bool:
         if "avg" in text.lower() and (header := Header(text)).has("n_prompt", "n_gen", "avg_ts"):
-            self._begin("row")
+            self._begin(line, "row")
             self._csv = header
             return True
         if self._csv is None:
@@ -145,7 +147,7 @@ class LlamaBench(Reader):
         opening = min((at for key in ('"build_commit"', '"avg_ns"') if (at := text.find(key)) >= 0), default=-1)
         if self._fields is None and opening >= 0 and '":' in text[opening : opening + 20].replace(" ", ""):
             if self._opens_array(text[:opening]):
-                self._begin("]")
+                self._begin(line, "]")
             self._fields, self._samples_ns, self._in_list = {}, [], False
             self._prefix_words = len(text[:opening].rstrip("[{ ").split())
             text = text[opening:]
@@ -250,7 +252,7 @@ class LlamaBench(Reader):
         if gpus and (fields.get("gpu_info") == "" and "backends" in fields):
             reading.conclude(_NO_GPU, line, f'"backends": "{named}", "gpu_info": ""')
             gpus = []
-        if fields.get("devices") == "none" or reading.diagnosis.fell_back_to_cpu:
+        if fields.get("devices") == "none" or reading.diagnosis.cpu_fallback_line > self._earlier_output_line:
             gpus = []
         if name := fields.get("gpu_info" if gpus else "cpu_info"):
             return f"ggml:{gpus[0] if gpus else 'CPU'}", reading.use_device(name, line).name

@@ -82,7 +82,7 @@ class XCTest(Reader):
     def __init__(self, reading: Reading) -> None:
         super().__init__(reading)
         self._test: _Test | None = None
-        self._from_start = False
+        self._from_start = self._restarted = False
         self._last_line = 0
         self._cases = 0
         self._none_executed: Sighting | None = None
@@ -93,9 +93,13 @@ class XCTest(Reader):
             self._read_case(line, text, found)
         elif (start := text.find("Restarting after unexpected exit")) >= 0:
             diagnosis.died(Sighting(_RESTARTED, line, text, start))
+            self._restarted = True
             self._end(line)
         elif found := _TOP_SUITE.search(text):
+            if found[1] == "started" and not self._restarted:
+                self._start_run(line)
             self._abandon(line, text)
+            self._restarted = False
             self.running = self._from_start = found[1] == "started"
             if found[1] == "failed":
                 diagnosis.failed_overall(Sighting(verdicts.REPORTED_FAILURE, line, text))
@@ -118,6 +122,15 @@ class XCTest(Reader):
         else:
             return
         self._last_line = line
+
+    def _start_run(self, line: int) -> None:
+        if self._test:
+            # The runner may have restarted without a word, so what it prints later is still of this run.
+            return
+        self.reading.end_run(line)
+        if self._from_start:
+            self.reading.cut_short("XCTest", self._last_line, from_start=True)
+        self.reading.start_run()
 
     def _read_case(self, line: int, text: str, found: re.Match[str]) -> None:
         name, event = _plain_name(found[1]), found[2]
