@@ -78,6 +78,7 @@ def time_and_clear(self, calls, cold):
         (with_backend(__init__=seatrial.Backend.__init__), "mistyped device"),
         (with_backend(describe=lambda self: seatrial.Device(name="x", kind="fpga", api="y")), "the kind 'fpga'"),
         (with_backend(ops=lambda self: ["linear", "matmul"]), "'matmul', which is no op"),
+        (with_backend(__init__=lambda self, context: 1 / 0), "it cannot start"),
         (with_backend(healthy=lambda self: False), "healthy"),
     ],
 )
@@ -91,5 +92,5 @@ def test_a_backend_that_runs_nothing_does_not_conform():
 
 
 def test_a_mistyped_backend_is_bad_usage(capsys):
-    assert main(["numpi"]) == 2
+    assert main(["numpi"]) == main(["numpy,threads=2"]) == 2
     assert "Did you mean 'numpy'" in capsys.readouterr().err

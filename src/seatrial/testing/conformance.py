@@ -20,7 +20,7 @@ from seatrial.backends.base import Backend, Context, Task
 from seatrial.backends.kernel_file import KernelFile
 from seatrial.core.arithmetic import Arithmetic
 from seatrial.core.case import Case
-from seatrial.core.errors import NotInstalled, TooLarge, Unsupported, UsageError
+from seatrial.core.errors import NotInstalled, TooLarge, Unsupported, UsageError, unknown_name
 from seatrial.core.spec import BackendSpec, registered_backends
 from seatrial.core.text import printable
 from seatrial.ops import all_ops, parse_case
@@ -47,7 +47,14 @@ def assert_conforms(backend: str | Start, cases: Iterable[str] = ()) -> None:
 def broken_rules(backend: str | Start, cases: Iterable[str] = ()) -> list[str]:
     start, context = _resolve(backend) if isinstance(backend, str) else (backend, Context())
     chosen = [parse_case(text) for text in cases]
-    started = start(context)
+    try:
+        started = start(context)
+    except (UsageError, NotInstalled):
+        raise
+    except Exception as error:
+        return [f"it cannot start: {headline(error)}"]
+    if unknown := sorted(context.options.keys() - set(started.options)):
+        raise unknown_name("option", unknown[0], [*started.options, "env.NAME"])
     rig = Rig(str(backend), started, started.describe(), announce=lambda *_: None)
     broken = [*_described(rig), *_declines_a_new_op(started)]
     ran = 0
