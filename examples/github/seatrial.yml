@@ -1,4 +1,4 @@
-# Copy this to .github/workflows/seatrial.yml, and set the four values under `env`.
+# Copy this to .github/workflows/seatrial.yml, and set the four values under `env`. It fails until SEATRIAL is set.
 #
 # A pull request's kernels are compared with its base's, in turns on one machine.
 # A push to main runs your plan in shards, and adds the run to a history that names the commit of each change.
@@ -13,7 +13,9 @@ permissions:
   contents: read
 
 env:
-  SEATRIAL: git+https://example.invalid/seatrial@COMMIT # what pip installs: where you get Seatrial, pinned
+  # YOU MUST SET THIS. Seatrial is not on PyPI, so tell pip where your copy is: git+https://HOST/PATH@COMMIT, or a
+  # wheel's URL. Beside each `pip install` below, add what your kernels and plan need, such as torch.
+  SEATRIAL: ""
   KERNELS: kernels.py
   CASES: linear:m=1/64,n=2048,k=2048,dtype=f32
   PLAN: seatrial.toml
@@ -33,7 +35,7 @@ jobs:
           persist-credentials: false
       - uses: actions/setup-python@v5
         with: { python-version: "3.12" }
-      - run: pip install "$SEATRIAL"
+      - run: pip install "${SEATRIAL:?set it at the top of this workflow, to where pip can get Seatrial}"
       - run: >-
           seatrial compare --backend "baseline/$KERNELS" --backend "candidate/$KERNELS" --case "$CASES"
           --budget 1200 --out comparison
@@ -56,7 +58,7 @@ jobs:
         with: { persist-credentials: false }
       - uses: actions/setup-python@v5
         with: { python-version: "3.12" }
-      - run: pip install "$SEATRIAL"
+      - run: pip install "${SEATRIAL:?set it at the top of this workflow, to where pip can get Seatrial}"
       - run: seatrial run "$PLAN" --shard "$SHARD" --budget 3000 --out shard
         env:
           SHARD: ${{ matrix.shard }}/${{ strategy.job-total }}
@@ -75,7 +77,7 @@ jobs:
     steps:
       - uses: actions/setup-python@v5
         with: { python-version: "3.12" }
-      - run: pip install "$SEATRIAL"
+      - run: pip install "${SEATRIAL:?set it at the top of this workflow, to where pip can get Seatrial}"
       - uses: actions/download-artifact@v4
         with: { pattern: shard-*, path: shards }
       # GitHub drops a cache that has not been used for a week. Keep the runs in a bucket if they must last.

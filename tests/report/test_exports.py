@@ -119,3 +119,11 @@ def test_a_damaged_run_leaves_the_last_export_alone(run, tmp_path):
     run.results.write_text("damaged\n")
     assert seatrial("report", "run", "--out", "kept.json", cwd=tmp_path).returncode == 2
     assert [path.read_text() for path in tmp_path.glob("*kept*")] == ["before"]
+
+
+def test_a_plan_with_a_job_that_no_machine_ran_is_not_green(tmp_path):
+    store(tmp_path / "run", [check(), check("skipped", "job", kind="finding", cause="no_machine")])
+    assert (
+        "⚠️ Seatrial: No failures, but no machine ran 1 job"
+        in seatrial("report", "run", "--format=md", cwd=tmp_path).stdout
+    )

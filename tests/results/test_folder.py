@@ -1,11 +1,12 @@
 import json
 
 import pytest
+from stored_runs import check, store
 
 from seatrial.core.errors import UsageError
 from seatrial.core.record import Record, Status
 from seatrial.results.folder import Run, RunWriter
-from seatrial.results.known import KnownFailures
+from seatrial.results.known import KnownFailures, save_known_failures
 
 
 @pytest.fixture
@@ -44,3 +45,26 @@ def test_a_known_failure_that_fails_in_another_way_is_new(tmp_path):
         known.mark(Record(kind="check", case="sdpa:q=1,dtype=f16", status=s)) for s in (Status.WRONG, Status.HANG)
     ]
     assert [record.fails_run for record in marked] == [False, True]
+
+
+def test_a_known_failure_of_one_model_or_target_does_not_excuse_another(tmp_path):
+    def failure(model="a", target="phone"):
+        return Record(kind="llm", model=model, target=target, case="generate:tokens=4", status=Status.WRONG)
+
+    save_known_failures([failure()], tmp_path / "known.toml")
+    known = KnownFailures(tmp_path / "known.toml")
+    assert [known.mark(r).fails_run for r in (failure(), failure(model="b"), failure(target=None))] == [
+        False,
+        True,
+        True,
+    ]
+
+
+def test_a_finished_run_that_has_lost_results_is_refused(tmp_path):
+    run = store(tmp_path / "run", [check(), check("wrong")])
+    run.results.write_bytes(run.results.read_bytes()[:-9])
+    with pytest.raises(UsageError, match="cut off in line 2"):
+        list(run.records())
+    run.results.unlink()
+    with pytest.raises(UsageError, match="cannot read"):
+        list(run.records())

@@ -1,9 +1,12 @@
 """Trends and change points over a folder of runs."""
 
+import sys
+
 import numpy as np
 import pytest
 from stored_runs import bench, check, printed, seatrial, store
 
+from seatrial.core.errors import UsageError
 from seatrial.core.record import Status
 from seatrial.results.compare.verdicts import Rules
 from seatrial.results.history import History, change_points
@@ -53,7 +56,7 @@ def test_a_step_is_found_in_values_with_no_noise():
 
 def test_a_new_clock_or_device_starts_a_new_series(tmp_path):
     runs = [[bench(100)]] * 6 + [[bench(300, device="other")]] * 6 + [[bench(10, clock="events")]] * 6
-    assert {record.status for record in trends(tmp_path, runs)} == {Status.PASS}
+    assert {tuple(record.details["trend"]["levels"]) for record in trends(tmp_path, runs)} == {(100,), (300,), (10,)}
 
 
 def test_a_verdict_that_changed_names_its_commit(tmp_path):
@@ -93,3 +96,33 @@ def test_the_command_orders_runs_by_date_and_outlives_a_damaged_one(tmp_path):
     assert "at commit c10 (after c9)" in trend.message
     assert 'class="spark' in (tmp_path / "runs/trend/report.html").read_text()
     assert seatrial("history", "absent", cwd=tmp_path).returncode == 2
+
+
+def test_a_recent_step_fails_though_other_shards_lie_between_its_runs(tmp_path):
+    runs = [run for time in [100] * 8 + [150] * 3 for run in ([bench(time)], [bench(5, "linear:m=2")])]
+    assert [record.status for record in trends(tmp_path, runs, fail_within=3)] == ["regression", "pass"]
+
+
+@pytest.mark.parametrize(("absent", "verdict"), [(1, ("unknown", "vanished")), (10, ("skipped", "retired"))])
+@pytest.mark.parametrize("result", [check(), bench(100)])
+def test_a_case_that_has_stopped_running_is_not_passed(tmp_path, result, absent, verdict):
+    (record,) = trends(tmp_path, [[result]] * 6 + [[check("skipped")]] * absent)
+    assert (record.status, record.cause) == verdict
+
+
+def test_cases_that_are_only_checked_are_judged_too(tmp_path):
+    assert [record.status for record in trends(tmp_path, [[check()]] * 2)] == ["pass"]
+
+
+@pytest.mark.parametrize("last", [[check("crash")], [check(), check("wrong", details={"known_failure": "listed"})]])
+def test_only_a_new_failure_of_a_case_that_passed_is_a_regression(tmp_path, last):
+    (record,) = trends(tmp_path, [[check("wrong")], *([record] for record in last)], fail_within=3)
+    assert record.status is Status.WARNING
+
+
+@pytest.mark.parametrize(("version", "advice"), [((3, 13), "pip install ruptures"), ((3, 14), "under 3.11 to 3.13")])
+def test_without_ruptures_it_says_what_to_do(monkeypatch, version, advice):
+    with monkeypatch.context() as patch, pytest.raises(UsageError, match=advice):
+        patch.setitem(sys.modules, "ruptures", None)
+        patch.setattr(sys, "version_info", version)
+        History(Rules())

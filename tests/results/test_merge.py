@@ -4,7 +4,7 @@ from stored_runs import check, seatrial, store
 
 from seatrial.core.record import Record, Status
 from seatrial.results.folder import Run
-from seatrial.results.merge import file_in
+from seatrial.results.merge import file_in, find_runs, gaps
 
 DEVICE = Record(kind="device", backend="numpy", device="cpu", status=Status.PASS)
 
@@ -43,3 +43,14 @@ def test_a_record_cannot_name_a_file_outside_its_run(tmp_path):
     outside.write_text("private")
     (run.path / "link").symlink_to(outside)
     assert [file_in(run, name) for name in ("../../outside.txt", str(outside), "link", "a\0b", 7)] == [None] * 5
+
+
+def test_a_merged_run_and_its_parts_count_once_and_a_late_shard_completes_it(tmp_path):
+    for index in (1, 2):
+        shard(tmp_path, index, check(case=f"linear:m={index}"))
+    seatrial("merge", "shards", "--out", "shards/early", cwd=tmp_path)
+    late = shard(tmp_path, 3, check(case="linear:m=3"))
+    for paths in ([tmp_path / "shards"], [tmp_path / "shards/early", tmp_path / "shards/1", late.path]):
+        runs = find_runs(paths)
+        assert sorted(r.case for run in runs for r in run.records() if r.case) == [f"linear:m={i}" for i in "123"]
+        assert gaps(runs) == []

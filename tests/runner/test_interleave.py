@@ -89,3 +89,10 @@ def test_a_steady_slowdown_is_never_set_aside_and_a_fitful_one_is_noticed():
 
 def test_looks_double_up_to_the_limit():
     assert (looks(24), looks(20), looks(4)) == ([6, 12, 24], [6, 12, 20], [4])
+
+
+def test_a_comparison_is_not_resumed_with_an_edited_kernel(compare):
+    flags = ("1", "--out=out", "--budget=0.01")
+    compare([], [], *flags)
+    done, _ = compare([], ["x = x + 1"], *flags, "--resume")
+    assert done.returncode == 2 and "new.py at checksum" in done.stderr

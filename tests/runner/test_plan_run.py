@@ -48,7 +48,8 @@ def command_job(script):
 
 def test_every_job_ends_once_and_a_wrong_result_is_not_retried(run_plan, tmp_path):
     nowhere = '[devices.mac]\nmachine = { os = "Plan 9" }\n' + check_job("numpy") + 'device = "mac"\n'
-    done = run_plan(nowhere + check_job("numpy") + check_job() + "retries = 3", body="x = x + 1")
+    plan = nowhere + check_job("numpy") + check_job() + "retries = 3"
+    done = run_plan(plan, body="x = x + 1")
     assert done.returncode == 1
     assert [(line["outcome"], line["attempts"]) for line in ledger(tmp_path)] == [
         ("no_machine", 0),
@@ -58,6 +59,7 @@ def test_every_job_ends_once_and_a_wrong_result_is_not_retried(run_plan, tmp_pat
     skipped, right, wrong = (record for record in printed(done) if record.kind != "device")
     assert (skipped.status, right.status, wrong.status, wrong.backend) == ("skipped", "pass", "wrong", "mine.py")
     assert "Plan 9" in skipped.message
+    assert "mine.py at checksum" in run_plan(plan, "--resume", body="x = x + 2").stderr
     assert file_in(Run(tmp_path / "out"), wrong.details["repro"])
 
 
@@ -74,7 +76,7 @@ def test_a_job_that_is_killed_from_outside_is_retried_and_each_case_has_one_resu
     done = run_plan(check_job(cases="linear:m=1/2/3,n=8,k=8,dtype=f32"), body=kill)
     assert (done.returncode, ledger(tmp_path)[0]["attempts"]) == (0, 2)
     kinds = Counter((record.kind, record.status.value) for record in printed(done) if record.kind != "device")
-    assert kinds == {("check", "pass"): 3, ("finding", "warning"): 1}
+    assert kinds == {("check", "pass"): 3, ("finding", "unknown"): 1}
 
 
 def test_a_deadline_is_a_hang(run_plan, tmp_path):
@@ -130,3 +132,17 @@ def test_a_plan_runs_a_model_traces_it_and_preflights_it(run_plan):
     assert [r.case for r in records if r.kind == "llm"] == [f"generate:prompt=5,tokens={n},quant=8da4w" for n in (2, 3)]
     assert [r.case for r in records if r.kind == "trace"] == ["decode:prompt=5,quant=8da4w"]
     assert {r.target for r in records if r.kind == "preflight"} == {"m1-8gb"}
+
+
+def test_a_job_that_is_refused_after_a_known_failure_is_not_done(run_plan, tmp_path):
+    (tmp_path / "known.toml").write_text('[[failure]]\ncase = "*"\n')
+    (python := tmp_path / "python").write_text(f'#!/bin/sh\n"{sys.executable}" "$@"\nexit 2\n')
+    python.chmod(0o755)
+    done = run_plan(check_job() + 'known_failures = "../known.toml"\npython = "../python"', body="x = x + 1")
+    assert (done.returncode, printed(done)[-1].cause) == (1, "job_failed")
+
+
+def test_one_backend_in_two_environments_gives_results_that_stay_apart(run_plan):
+    done = run_plan(check_job("numpy") + check_job("numpy") + 'name = "tuned"\nenv = { TUNED = 1 }')
+    plain, tuned = (record.device for record in printed(done) if record.kind == "check")
+    assert tuned == f"{plain} (tuned)"

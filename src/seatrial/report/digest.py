@@ -1,5 +1,6 @@
 """Boils a stream of Records down to what a summary shows, in memory that does not grow with passing cases."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -82,6 +83,8 @@ class Digest:
         self.known_failures = Groups()
         self.warnings = Groups()
         self.not_judged = Groups()
+        self._open_questions: Counter[str | None] = Counter()
+        """The causes of what was not judged."""
         self._commands = {str(run.info.request.get("command")) for run in runs}
 
     def add(self, run: Run, record: Record) -> None:
@@ -92,6 +95,7 @@ class Digest:
             self.warnings.add(run, record)
         elif not record.status.judged:
             self.not_judged.add(run, record)
+            self._open_questions[record.cause] += 1
 
     @property
     def verdict(self) -> Verdict:
@@ -105,13 +109,14 @@ class Digest:
             return Verdict("unsure", f"Cut short: {plural(tally.cut, 'result')} over the time budget")
         if tally.exit_status is not Exit.OK:
             return Verdict("unsure", "Nothing was judged")
+        if left := self._open_questions["no_machine"]:
+            return Verdict("unsure", f"No failures, but no machine ran {plural(left, 'job')}")
         if self._commands == {"history"}:
-            worse = tally.statuses[Status.WARNING]
-            return (
-                Verdict("unsure", f"{plural(worse, 'trend')} for the worse")
-                if worse
-                else Verdict("good", "No trend for the worse")
-            )
+            if worse := tally.statuses[Status.WARNING]:
+                return Verdict("unsure", f"{plural(worse, 'trend')} for the worse")
+            if doubts := sum(self._open_questions[cause] for cause in ("vanished", "unconfirmed", "unreadable_run")):
+                return Verdict("unsure", f"No trend for the worse, and {doubts:,} in doubt")
+            return Verdict("good", "No trend for the worse")
         if self._commands == {"compare"}:
             unknown = tally.statuses[Status.UNKNOWN]
             if unknown:

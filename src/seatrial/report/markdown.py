@@ -52,7 +52,7 @@ def _groups(title: str, groups: Groups) -> Iterator[str]:
 
 
 def _name(record: Record) -> str:
-    return " ".join(filter(None, (record.model, record.case)))
+    return " ".join(filter(None, (record.model, record.case, record.target and f"as {record.target}")))
 
 
 def _comparison(record: Record) -> Sequence[object]:

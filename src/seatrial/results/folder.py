@@ -74,12 +74,12 @@ class Run:
             raise UsageError(f"{manifest} is damaged: {error}.") from error
 
     def records(self) -> Iterator[Record]:
-        """Streams the Records. A last line that was cut off in the writing is left out."""
+        """Streams the Records. A last line that was cut off with its run is left out."""
         try:
             file = self.results.open("rb")
-        except FileNotFoundError:
-            return
         except OSError as error:
+            if isinstance(error, FileNotFoundError) and self.info.finished is None:
+                return
             raise UsageError(f"cannot read {self.results}: {error.strerror}.") from error
         with file:
             for number, line in enumerate(iter(lambda: file.readline(LINE_LIMIT_BYTES), b""), 1):
@@ -91,7 +91,9 @@ class Run:
                     record = _DECODER.decode(line.removeprefix(b"\xef\xbb\xbf"))
                 except (msgspec.DecodeError, UnicodeDecodeError) as error:
                     if not line.endswith(b"\n"):
-                        return
+                        if self.info.finished is None:
+                            return
+                        raise UsageError(f"{self.results} is cut off in line {number}. Copy it again.") from error
                     with suppress(msgspec.DecodeError, UnicodeDecodeError):
                         require_format(msgspec.json.decode(line, type=dict).get("schema"), SCHEMA, str(self.results))
                     raise UsageError(f"line {number} of {self.results} is not a Record: {error}.") from error
@@ -131,6 +133,9 @@ class RunWriter(Run):
             asked = msgspec.json.decode(msgspec.json.encode(without_surrogates(request)))
             for key, value in asked.items():
                 if (before := self.info.request.get(key)) != value:
+                    if isinstance(before, dict) and isinstance(value, dict):
+                        key = next(name for name in before | value if before.get(name) != value.get(name))
+                        before, value = before.get(key), value.get(key)
                     raise UsageError(
                         f"{path} was started with {key} {before!r}, not {value!r}. "
                         "Resume it with the same arguments, or choose another --out."

@@ -1,11 +1,13 @@
 """Follows each case on each device through many runs, and finds where its level or its verdict changed."""
 
 import math
+import sys
 from array import array
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from importlib.util import find_spec
 from itertools import pairwise
 from typing import Any
 
@@ -16,13 +18,18 @@ from seatrial.core.errors import UsageError
 from seatrial.core.record import Record, Status
 from seatrial.core.units import plural
 from seatrial.results.compare.measures import is_right, measured, one_process, signed, spell, worse_sign
-from seatrial.results.compare.verdicts import Rules
+from seatrial.results.compare.verdicts import VANISHED, Rules
 from seatrial.results.folder import Run
+from seatrial.results.merge import shards_in
 
 SHORTEST_LEVEL = 3
 """A level must hold for this many runs. Anything shorter is a spike."""
 POINTS_KEPT = 240
 _NO_NEWS = (Status.SKIPPED, Status.UNKNOWN)
+_RETIRED_TURNS = 10
+"""A case that has missed this many of its turns was dropped on purpose."""
+_UNKNOWN_PACE = 5
+"""The runs between two turns of a case that has had only one."""
 _PENALTY = 4
 """Times the log of the number of runs, in units of the noise's variance. BIC's 2 finds steps in pure noise."""
 
@@ -38,11 +45,12 @@ class _Track:
     """One case on one device."""
 
     latest: Record
-    latest_run: int = -1
     verdict: Status | None = None
     flips: list[tuple[int, int, Status, Status]] = field(default_factory=list)
     """The runs on each side of each change of verdict, and the two verdicts."""
-    runs: int = 0
+    runs: array = field(default_factory=lambda: array("i"))
+    runs_since_pass: int | None = None
+    """None if it has never passed."""
     series: dict[tuple[str, str], _Series] = field(default_factory=dict)
     """By metric and by how it was timed: a new clock starts a new series."""
 
@@ -57,6 +65,9 @@ def started(run: Run) -> datetime:
 
 class History:
     def __init__(self, rules: Rules, fail_within: int = 0) -> None:
+        """`fail_within` counts a case's own runs, as shards and other machines' runs lie between them."""
+        _require_ruptures()
+        self._most_shards = 1
         self._rules = rules
         self._fail_within = fail_within
         self._runs: list[dict[str, Any]] = []
@@ -70,9 +81,11 @@ class History:
         """Takes the runs oldest first. A damaged one raises UsageError and leaves no trace."""
         cases: dict[tuple[str | None, ...], list[Record]] = defaultdict(list)
         for record in run.records():
-            if record.kind in ("check", "bench", "llm") and record.status not in _NO_NEWS:
+            if record.kind in ("check", "bench", "llm", "preflight") and record.status not in _NO_NEWS:
                 cases[record.backend, record.device, record.target, record.model, record.case].append(record)
         index = len(self._runs)
+        if run.info.request.get("command") != "merge":
+            self._most_shards = max([self._most_shards, *(count for _, count in shards_in(run))])
         self._runs.append({"run": run.path.name, "commit": run.info.commit, "started": run.info.started})
         for name, repeats in cases.items():
             record = one_process(repeats)
@@ -81,31 +94,49 @@ class History:
             _extend(self._tracks[name], record, index)
 
     def trends(self) -> Iterator[Record]:
-        """A Record for each series, and one for each case whose verdict changed or is a failure."""
+        """A Record for each series, and one for each case that has not always passed, and one for all the rest."""
+        steady = 0
         for track in self._tracks.values():
-            if track.flips or track.latest.status.failed:
-                yield self._verdicts(track)
+            untimed_pass = track.verdict is Status.PASS and not track.series
+            if track.flips or track.latest.status.failed or (untimed_pass and self._missed_turns(track.runs)):
+                yield self._unless_stopped(self._verdicts(track), track.runs)
+            else:
+                steady += untimed_pass
             for (metric, conditions), series in track.series.items():
-                yield self._trend(track, metric, conditions, series)
+                yield self._unless_stopped(self._trend(track, metric, conditions, series), series.runs)
+        if steady:
+            message = f"Verdicts: {plural(steady, 'untimed case')} right in every run."
+            yield Record(kind="compare", status=Status.PASS, message=message, details={"flips": []})
+
+    def _missed_turns(self, runs: array) -> int:
+        """By the longest gap between these runs. Where the order of shards varies, a gap can nearly double."""
+        pace = max(int(np.diff(runs).max()) if len(runs) > 1 else _UNKNOWN_PACE, self._most_shards)
+        return (len(self._runs) - 1 - runs[-1]) // (2 * pace - 1)
+
+    def _unless_stopped(self, record: Record, runs: array) -> Record:
+        """What no longer runs, as when its backend cannot start, is neither well nor newly worse."""
+        if missed := self._missed_turns(runs):
+            retired = missed >= _RETIRED_TURNS
+            record.status, record.cause = (Status.SKIPPED, "retired") if retired else (Status.UNKNOWN, VANISHED)
+            absent = plural(len(self._runs) - 1 - runs[-1], "run")
+            record.message = f"No result for {absent}, since {self._runs[runs[-1]]['run']}. Before: {record.message}"
+        return record
 
     def _between(self, before: int, after: int) -> dict[str, Any]:
         return {**self._runs[after], "previous_commit": self._runs[before]["commit"]}
 
     def _verdicts(self, track: _Track) -> Record:
         flips = [{**self._between(a, b), "from": old.value, "to": new.value} for a, b, old, new in track.flips]
-        message = f"It has been {track.verdict} in all of {plural(track.runs, 'run')}."
+        message = f"It has been {track.verdict} in all of {plural(len(track.runs), 'run')}."
         if flips:
             message = f"It went from {flips[-1]['from']} to {track.verdict} {_place(flips[-1])}"
             message += f"; its verdict has changed {len(flips)} times." if len(flips) > 1 else "."
         status = Status.PASS if track.verdict is Status.PASS else Status.WARNING
-        if status is Status.WARNING and flips and self._recent(track.flips[-1][1]):
+        if 0 < (track.runs_since_pass or 0) <= self._fail_within and "known_failure" not in track.latest.details:
             status = Status.REGRESSION
         return _record(
             track.latest, status, "verdict_changed" if flips else "still_failing", message, flips=flips[-20:]
         )
-
-    def _recent(self, run: int) -> bool:
-        return run >= len(self._runs) - self._fail_within
 
     def _trend(self, track: _Track, metric: str, conditions: str, series: _Series) -> Record:
         values = np.asarray(series.values)
@@ -128,7 +159,7 @@ class History:
             # A partial recovery is still worse than the best that the case has done.
             lost = max(sign * math.log(levels[-1] / earlier) for earlier in levels) > math.log1p(threshold / 100)
             status, cause = (Status.WARNING, "worse") if lost else (Status.PASS, "improved")
-            if lost and sign * steps[-1]["percent"] > 0 and self._recent(series.runs[edges[-2]]):
+            if lost and sign * steps[-1]["percent"] > 0 and len(values) - edges[-2] <= self._fail_within:
                 status = Status.REGRESSION
             message = f"{metric} moved {signed(steps[-1]['percent'])} {_place(steps[-1])}, "
             message += f"from {spell(metric, levels[-2])} to {level}"
@@ -148,9 +179,13 @@ class History:
 def _extend(track: _Track, record: Record, run: int) -> None:
     verdict = Status.PASS if is_right(record.status) else record.status
     if track.verdict and verdict is not track.verdict:
-        track.flips.append((track.latest_run, run, track.verdict, verdict))
-    track.latest, track.latest_run, track.verdict = record, run, verdict
-    track.runs += 1
+        track.flips.append((track.runs[-1], run, track.verdict, verdict))
+    track.latest, track.verdict = record, verdict
+    track.runs.append(run)
+    if verdict is Status.PASS:
+        track.runs_since_pass = 0
+    elif track.runs_since_pass is not None:
+        track.runs_since_pass += 1
     if metrics := measured(record):
         conditions = f"{record.details.get('clock', 'host')} clock, {record.details.get('cache', 'warm')} cache"
         for metric in metrics:
@@ -182,12 +217,17 @@ def _noise(logs: np.ndarray) -> float:
     return 1.05 * float(np.median(np.abs(np.diff(logs))))
 
 
+def _require_ruptures() -> None:
+    if find_spec("ruptures") is None:
+        advice = "pip install ruptures"
+        if sys.version_info >= (3, 14):
+            advice = "it is not installed with Seatrial on Python 3.14 and later, so run `history` under 3.11 to 3.13"
+        raise UsageError(f"`history` finds steps with the ruptures package, which is missing: {advice}.")
+
+
 def change_points(values: Sequence[float] | np.ndarray, threshold_percent: float) -> list[int]:
     """The positions at which a new level starts, by ruptures' PELT on the logs. Smaller steps are dropped."""
-    try:
-        from ruptures import KernelCPD
-    except ImportError as error:
-        raise UsageError("`history` needs the ruptures package: pip install ruptures.") from error
+    from ruptures import KernelCPD
 
     logs, threshold = np.log(values), math.log1p(threshold_percent / 100)
     if len(logs) < 2 * SHORTEST_LEVEL or np.ptp(logs) <= threshold:

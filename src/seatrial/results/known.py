@@ -14,16 +14,19 @@ FORMAT = 1
 
 
 class Entry(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True, frozen=True):
-    """`backend`, `device` and `case` are shell patterns. Without `status`, any failure matches."""
+    """All but `status` and `reason` are shell patterns. Without `status`, any failure matches."""
 
     backend: str = "*"
     device: str = "*"
+    model: str = "*"
+    target: str = "*"
     case: str
     status: Status | None = None
     reason: str = ""
 
     def covers(self, record: Record) -> bool:
-        pairs = (record.backend, self.backend), (record.device, self.device), (record.case, self.case)
+        names = ("backend", "device", "model", "target", "case")
+        pairs = ((getattr(record, name), getattr(self, name)) for name in names)
         return all(value == pattern or fnmatchcase(value or "", pattern) for value, pattern in pairs)
 
 
@@ -67,7 +70,15 @@ class KnownFailures:
 def save_known_failures(records: Iterable[Record], path: Path) -> int:
     """Lists each failed case in a new file, and returns how many there are."""
     entries = [
-        Entry(backend=record.backend or "*", case=record.case, status=record.status, reason=record.message)
+        Entry(
+            backend=record.backend or "*",
+            # An op's case is the same whichever model implied it.
+            model=(record.op is None and record.model) or "*",
+            target=record.target or "*",
+            case=record.case,
+            status=record.status,
+            reason=record.message,
+        )
         for record in records
         if record.status.failed and record.case
     ]

@@ -4,7 +4,10 @@ import os
 import shutil
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
+
+import msgspec
 
 from seatrial.core.errors import UsageError
 from seatrial.core.record import Record
@@ -31,7 +34,33 @@ def run_folders(path: Path) -> list[Path]:
 def find_runs(paths: Iterable[Path]) -> list[Run]:
     """Each run once, however often it is named."""
     runs = (Run(folder) for path in paths for folder in run_folders(path))
-    return list({run.path.resolve(): run for run in runs}.values())
+    return distinct(list({run.path.resolve(): run for run in runs}.values()))
+
+
+def distinct(runs: Sequence[Run]) -> list[Run]:
+    """A merged run beside its parts would count each result twice. It gives way if all are there, and else they do."""
+    names = [msgspec.json.encode(run.info) for run in runs]
+    present, dropped = set(names), set()
+    for run, name in zip(runs, names, strict=True):
+        if run.info.request.get("command") != "merge":
+            continue
+        # Parts that cannot be read are not known to be duplicates.
+        with suppress(UsageError):
+            parts = {msgspec.json.encode(Run(path).info) for path in run.path.glob("parts/*/run.json")}
+            if parts and parts <= present:
+                dropped.add(name)
+            elif run.info.finished:
+                dropped |= parts
+    return [run for run, name in zip(runs, names, strict=True) if name not in dropped]
+
+
+def shards_in(run: Run) -> Iterator[tuple[int, int]]:
+    """The index and the count of the shard that a run is, or of those that it was merged from."""
+    merged_from = run.info.request.get("shards")
+    for shard in merged_from if isinstance(merged_from, list) else [run.info.request.get("shard")]:
+        match shard:
+            case [int(index), int(count)] if count < 10_000:
+                yield index, count
 
 
 def file_in(run: Run, name: object) -> Path | None:
@@ -43,17 +72,23 @@ def file_in(run: Run, name: object) -> Path | None:
         return None
 
 
-def gaps(runs: Sequence[Run], whole: bool = False) -> list[str]:
-    """What is known to be absent from these runs, in sentences. One shard alone is not taken for the `whole`."""
+def unfinished(runs: Sequence[Run]) -> list[str]:
+    """A sentence for each run that was cut off, also among those that these were merged from."""
     found = [f"The run {run.path.resolve().name} is unfinished." for run in runs if run.info.finished is None]
-    shards: dict[int, set[int]] = defaultdict(set)
     for run in runs:
-        match run.info.request.get("shard"):
-            case [int(index), int(count)] if count < 10_000:
-                shards[count].add(index)
         if isinstance(inherited := run.info.request.get("gaps"), list):
             found += map(str, inherited)
-    if whole or len(runs) > 1:
+    return found
+
+
+def gaps(runs: Sequence[Run], whole: bool = False) -> list[str]:
+    """What is known to be absent from these runs, in sentences. One shard alone is not taken for the `whole`."""
+    found = unfinished(runs)
+    shards: dict[int, set[int]] = defaultdict(set)
+    for run in runs:
+        for index, count in shards_in(run):
+            shards[count].add(index)
+    if whole or len(runs) > 1 or any("shards" in run.info.request for run in runs):
         for count, present in shards.items():
             found += [f"Shard {index}/{count} is missing." for index in range(1, count + 1) if index not in present]
     return found

@@ -11,7 +11,7 @@ from seatrial.core.units import plural
 from seatrial.report.changes import ChangesView, FailuresView
 from seatrial.results.compare.verdicts import Rules
 from seatrial.results.folder import Run
-from seatrial.results.merge import find_runs, gaps, merged, run_folders
+from seatrial.results.merge import distinct, find_runs, gaps, merged, run_folders, shards_in, unfinished
 from seatrial.results.tally import Exit
 from seatrial.runner.recording import Recording
 
@@ -53,7 +53,7 @@ def history(folder: Path, rules: Rules, fail_within: int, out: Path | None, json
         except UsageError as error:
             damage.append(str(error))
     tracker = History(rules, fail_within)
-    for run in sorted((run for run in runs if run.info.request.get("command") not in _DERIVED), key=started):
+    for run in sorted((run for run in distinct(runs) if run.info.request.get("command") not in _DERIVED), key=started):
         try:
             tracker.add(run)
         except UsageError as error:
@@ -83,10 +83,13 @@ def merge(paths: Sequence[Path], out: Path | None, json: bool) -> Exit:
             "Use `history` to follow them, or `report` to show them together."
         )
     missing = gaps(runs, whole=True)
-    request = {"command": "merge", "runs": [str(run.path) for run in runs], "gaps": missing}
+    request: dict[str, Any] = {"command": "merge", "runs": [str(run.path) for run in runs], "gaps": unfinished(runs)}
+    request["shards"] = [list(shard) for run in runs for shard in shards_in(run)]
     with Recording(request, FailuresView(json), out=out, json=json) as recording:
         info = recording.run.info
         info.commit, info.started = next(iter(commits), None), min(run.info.started for run in runs)
+        for run in runs:
+            info.versions |= run.info.versions
         info.machine = {
             key: value
             for key, value in runs[0].info.machine.items()

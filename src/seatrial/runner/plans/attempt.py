@@ -40,7 +40,9 @@ class Attempt:
         self.device_unfit: str | None = None
         self._ending = Ending("lost", why="the job could not be followed")
         self._offset = 0
-        self._records = self._failures = 0
+        self._records = 0
+        self._whole_exits = {Exit.OK, Exit.NOTHING_JUDGED}
+        """The exit statuses that its Records so far account for."""
         self._unreadable: str | None = None
         self.thread = Thread(target=self._run, daemon=True)
         self.thread.start()
@@ -53,7 +55,10 @@ class Attempt:
             if not self._records and not self.job.order.command:
                 self._check_device(record)
             self._records += 1
-            self._failures += record.status.failed
+            if record.cause == INTERNAL_ERROR:
+                self._whole_exits.add(Exit.INTERNAL)
+            elif record.fails_run:
+                self._whole_exits.add(Exit.FAILURE)
             # What a command says of being stopped by the plan is no finding.
             if self.device_unfit or (self.stop.is_set() and record.cause == "interrupted"):
                 continue
@@ -116,7 +121,8 @@ class Attempt:
             said = "\n".join([self.console(), *(record.message for record in self.held)])
             if signs := [sign for sign in listed(self.job.entry.retry_on) if sign in said]:
                 return Outcome("fault", f"it failed, saying {signs[0]!r}", cause="infrastructure")
-        if self._failures or (self._records and ending.exit_code in (Exit.OK, Exit.NOTHING_JUDGED)):
+        # A failure, least of all a known one, does not show that the job got to its end.
+        if self._records and ending.exit_code in self._whole_exits:
             return Outcome("done")
         last_words = self.console().strip().rpartition("\n")[2].removeprefix("seatrial: ").rstrip(".")[:500]
         if ending.exit_code == Exit.NOTHING_JUDGED:

@@ -72,6 +72,8 @@ def _run(jobs: Sequence[Job], asked: PlanRun) -> Exit:
         view.say(f"[{next(ended)}/{dispatcher.to_do}] {line.job}{place}: {line.why or counts or 'done'}")
 
     request = {"command": "run", "plan": asked.plan.name, "shard": list(asked.shard)}
+    # Verdicts on a kernel file say nothing of an edited one, so a run of one cannot be resumed with the other.
+    request |= {f"{name} at checksum": digest[:12] for job in jobs for name, digest in job.order.files.items()}
     commands = {job.id: shlex.join(job.order.arguments()) for job in jobs}
     with ExitStack() as stack:
         pool: Pool = stack.enter_context(connect(scheduler, view.say)) if scheduler else ThisMachine()

@@ -133,7 +133,10 @@ class Dispatcher:
             progress.fault = outcome
             progress.faulted_on.add(machine.name)
             message = f"Attempt {progress.attempts} at the job gave no answer: {outcome.why}."
-            self._store(job, attempt, self._finding(job, attempt, Status.WARNING, "retried", message))
+            for record in attempt.held:
+                if outcome.cause != "infrastructure" and record.cause != "interrupted":
+                    self._add(attempt, record)
+            self._store(job, attempt, self._finding(job, attempt, Status.UNKNOWN, "retried", message))
         elif outcome.kind != "stopped":
             for record in attempt.held:
                 self._add(attempt, record)
@@ -169,6 +172,8 @@ class Dispatcher:
         job, progress = attempt.job, self._progress[attempt.job.id]
         if job.order.command:
             _label(record, job)
+        elif job.has_twin and record.device:
+            record.device = f"{record.device} ({job.entry.name})"
         identity = _identity(record)
         # The first answer stands, so that no retry can wash a failure away. A new failure is always kept.
         if identity in progress.earlier and (progress.earlier[identity] or not record.status.failed):

@@ -4,6 +4,7 @@ import hashlib
 import math
 import re
 import shlex
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import product
@@ -39,6 +40,8 @@ class Job:
     order: Order
     only_on: list[Rule] = field(default_factory=list)
     never_on: list[Rule] = field(default_factory=list)
+    has_twin: bool = False
+    """It has an environment of its own, and another entry runs the same backend on the same device without that."""
 
     def objection(self, machine: Facts) -> str | None:
         """Why the plan keeps this job off that machine, if it does."""
@@ -69,6 +72,7 @@ def load_jobs(path: Path, overrides: dict[str, object]) -> list[Job]:
                 raise UsageError(f"{place}: the job {job.id} is there twice. Give each entry its own name.")
         filters.append((jobs, entry, place))
     whole = list(every.values())
+    _mark_twins([job for job in whole if not job.order.command])
     for rule in listed(plan.exclude):
         _validate(rule, whole, f"{path}, [[exclude]]")
     kept = []
@@ -78,6 +82,17 @@ def load_jobs(path: Path, overrides: dict[str, object]) -> list[Job]:
                 _validate(rule, whole, f"{place}, {key}")
         kept += [job for job in jobs if _keep(job, listed(entry.include), listed(entry.exclude) + listed(plan.exclude))]
     return kept
+
+
+def _mark_twins(jobs: Sequence[Job]) -> None:
+    """`compare` and `history` would take their results for repeats, and let one hide the other's regression."""
+    alike: dict[tuple[str | None, ...], list[Job]] = defaultdict(list)
+    for job in jobs:
+        alike[job.facts.get("backend"), job.facts.get("device")].append(job)
+    for group in alike.values():
+        if len({(job.entry.python, frozenset(job.entry.env.items())) for job in group}) > 1:
+            for job in group:
+                job.has_twin = bool(job.entry.python or job.entry.env)
 
 
 def _device(table: dict[str, Any], place: str) -> Device:
