@@ -3,7 +3,7 @@
 The targets are 1 s and 200 MB whatever the file's size. With llama.cpp in .tools, it also holds the estimates for
 GGUF files to the buffers that llama.cpp plans.
 
-    .venv/bin/python benchmarks/preflight_models.py
+    .venv/bin/python benchmarks/preflight_models.py [MODEL ...]
 """
 
 import json
@@ -79,19 +79,20 @@ def write_folder(folder: Path, config: dict) -> Path:
     return folder
 
 
-def preflight(model: object, folder: Path, *flags: str) -> tuple[list[dict], float, float]:
-    """The Records, the seconds and the peak megabytes. A small process starts it, as a child inherits its peak."""
+def preflight(model: object, folder: Path, *flags: str) -> tuple[list[dict], float, float, float]:
+    """The Records, wall and CPU seconds, and peak MB. A small process starts it, as a child inherits its peak."""
     probe = (
         "import resource, subprocess, sys, time; start = time.perf_counter(); subprocess.run(sys.argv[1:]);"
-        "print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+        "used = resource.getrusage(resource.RUSAGE_CHILDREN);"
+        "print(time.perf_counter() - start, used.ru_utime + used.ru_stime, used.ru_maxrss)"
     )
     command = [sys.executable, "-m", "seatrial", "preflight", str(model), "--target", "iphone-12-pro-max", "--json"]
     out = ["--out", str(folder / f"run-{time.monotonic_ns()}")]
     done = subprocess.run([sys.executable, "-c", probe, *command, *out, *flags], capture_output=True, text=True)
     *lines, last = done.stdout.splitlines()
     assert lines, done.stderr
-    seconds, peak = map(float, last.split())
-    return list(map(json.loads, lines)), seconds, peak * (1 if sys.platform == "darwin" else 1024) / 1e6
+    seconds, cpu, peak = map(float, last.split())
+    return list(map(json.loads, lines)), seconds, cpu, peak * (1 if sys.platform == "darwin" else 1024) / 1e6
 
 
 def planned_by_llama_cpp(path: Path, context: int) -> list[int]:
@@ -113,13 +114,14 @@ def main() -> int:
                 write_gguf(folder / f"{size}.gguf", CONFIGS[size], True),
                 write_folder(folder / size, CONFIGS[size]),
             ]
-        print(f"{'model':<16}{'weights':>10}{'seconds':>9}{'MB':>6}")
+        print(f"{'model':<16}{'weights':>10}{'wall s':>9}{'CPU s':>9}{'MB':>6}")
         for model in models:
             runs = [preflight(model, folder) for _ in range(REPEATS)]
             weights = next(r["metrics"]["weight_bytes"] for r in runs[0][0] if r["case"].startswith("working_set"))
-            seconds, megabytes = median(run[1] for run in runs), max(run[2] for run in runs)
+            _, walls, cpus, peaks = zip(*runs, strict=True)
+            seconds, cpu, megabytes = median(walls), median(cpus), max(peaks)
             missed += seconds > SECONDS or megabytes > MEGABYTES
-            print(f"{Path(model).name:<16}{weights / 1e9:>7.1f} GB{seconds:>9.2f}{megabytes:>6.0f}")
+            print(f"{Path(model).name:<16}{weights / 1e9:>7.1f} GB{seconds:>9.2f}{cpu:>9.2f}{megabytes:>6.0f}")
         if FIT_PARAMS.exists():
             print("\nMiB of weights, cache and compute")
             for size, context in (

@@ -3,6 +3,7 @@
 import json
 import os
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from threading import Thread
 
 import gguf
@@ -156,20 +157,16 @@ def test_a_hugging_face_name_is_judged_without_its_weights(tmp_path):
 
 
 def test_a_program_gives_the_memory_that_executorch_planned(tmp_path):
-    import torch
-    from executorch.exir import to_edge
-
-    exported = torch.export.export(torch.nn.Embedding(70_000, 8).requires_grad_(False), (torch.zeros(50).long(),))
-    program = to_edge(exported, constant_methods={"get_max_context_len": 128}).to_executorch()
-    (path := tmp_path / "model.pte").write_bytes(program.buffer)
+    """ExecuTorch 1.5.1 exported it: `Embedding(16, 8)` of 70,000 ids, with a `get_max_context_len` of 128."""
+    path = Path(__file__).with_name("embedding.pte")
     records = judged(path)
-    planned = sum(program.executorch_program.execution_plan[0].non_const_buffer_sizes)
     memory = records["working_set"].metrics
-    assert (memory["weight_bytes"], memory["compute_bytes"]) == (70_000 * 8 * 4, planned)
+    assert (memory["weight_bytes"], memory["compute_bytes"]) == (16 * 8 * 4, 70_000 * (8 + 8 * 4))
     assert (memory["longest_context_tokens"], records["neural_engine"].cause) == (128, "dimension_limit")
     assert judged(path, context=129)["working_set"].status == "misfit"
-    assert judged(path, phone(buffer_bytes=1 << 20))["largest_tensor"].status == "misfit"
-    for length in (40, 300, 100_000):
-        (cut := tmp_path / f"{length}.pte").write_bytes(program.buffer[:length])
+    cramped = judged(path, phone(buffer_bytes=511))
+    assert (cramped["largest_tensor"].status, cramped["compute"].status) == ("misfit", "misfit")
+    for length in (40, 300, -1):
+        (cut := tmp_path / f"{length}.pte").write_bytes(path.read_bytes()[:length])
         with pytest.raises(UsageError, match="cut"):
             judged(cut)

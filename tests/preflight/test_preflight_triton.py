@@ -14,6 +14,7 @@ linux = pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux 
 KERNELS = """
 import os, signal
 import torch, triton, triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
 import seatrial
 
 @triton.jit
@@ -67,10 +68,12 @@ def test_what_an_autotuner_or_a_fallback_passes_over_fails_no_run(tmp_path):
     def sdpa(q, k, v, mask, causal, scale):
         return Attention.apply(q)
 
-    @seatrial.kernel("softmax", framework="torch", device="cuda", dtypes=["f16"], preflight="rows=1,cols=64/65")
+    @seatrial.kernel("softmax", framework="torch", device="cuda", dtypes=["f16"], preflight="rows=1,cols=63/64/65")
     def softmax(x):
         if x.shape[1] > 64:
             raise seatrial.Unsupported("too long")
+        if x.shape[1] < 64:
+            torch.ops.aten._cudnn_init_dropout_state(0.5, True, 0, dtype=torch.uint8, device="cuda")
         assert x.is_cuda and x.device.type == "cuda"
         with torch.cuda.device(x.device):
             y = torch.empty(x.shape, dtype=x.dtype, device="cuda")
@@ -90,6 +93,7 @@ def test_what_an_autotuner_or_a_fallback_passes_over_fails_no_run(tmp_path):
         f"{case}[BLOCK=64,num_warps=2,num_stages=3]": "pass",
         f"{case}[BLOCK=128,num_warps=32]": "warning",
         f"{case}[BLOCK=128,num_warps=1]": "pass",
+        "softmax:rows=1,cols=63,dtype=f16": "unknown",
         "softmax:rows=1,cols=65,dtype=f16": "unsupported",
     }
     aside = records[f"{case}[BLOCK=64,num_warps=32,num_stages=3]"]
@@ -113,10 +117,20 @@ def test_every_launch_ends_in_one_record_whatever_its_compiler_does(tmp_path):
         if HOW == "typo":
             tl.store(x, undefined)
 
+    def set_block(arguments):
+        arguments["x"].block_shape = [arguments["N"]]
+
+    @triton.autotune([triton.Config({"N": n}, pre_hook=set_block) for n in (16, 32)], [])
+    @triton.jit
+    def described(x, y, N: tl.constexpr):
+        tl.store(y + tl.arange(0, N), x.load([0]))
+
     def preflight():
         x = torch.zeros(65, device="cuda")
         for how in ("crash", "fp8", "typo"):
             odd[(1,)](x, how)
+        described[(1,)](TensorDescriptor.from_tensor(x, [1]), x)
+        copy[(2,)](x, x, 64, BLOCK=32)
         copy[(1, 70_000)](x, x, 64, BLOCK=32)
         copy[(1,)](x, x, 64, BLOCK=512)
         copy[(1,)](x, x, 128, BLOCK=512)
@@ -128,6 +142,8 @@ def test_every_launch_ends_in_one_record_whatever_its_compiler_does(tmp_path):
         "odd[HOW=crash]": ("crash", "unknown"),
         "odd[HOW=fp8]": ("misfit", "unsupported_dtype"),
         "odd[HOW=typo]": ("error", "compile_failed"),
+        "described[N=16,num_warps=4,num_stages=3]": ("pass", None),
+        "described[N=32,num_warps=4,num_stages=3]": ("pass", None),
         "copy[BLOCK=32]": ("misfit", "dimension_limit"),
         "copy[BLOCK=512]": ("pass", None),
         # A pointer that is not aligned makes another kernel of it.

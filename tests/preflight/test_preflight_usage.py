@@ -32,3 +32,12 @@ def test_bad_usage_is_named(tmp_path, monkeypatch, subject, flags, said):
     with pytest.raises(UsageError, match=said):
         run_preflight(Request(subject=subject, **flags), out=tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_resuming_adds_what_is_missing_and_nothing_twice(tmp_path):
+    request, results = Request(subject="tiny", targets=("m1-8gb",)), tmp_path / "results.jsonl"
+    run_preflight(request, out=tmp_path)
+    whole = results.read_text()
+    results.write_text("".join(whole.splitlines(keepends=True)[:2]))
+    assert run_preflight(request, out=tmp_path, resume=True) == 0
+    assert results.read_text() == whole

@@ -56,6 +56,8 @@ _MODEL_SUFFIXES = (".gguf", ".pte", ".safetensors", ".json")
 
 def _kind_of(subject: str) -> _Kind:
     path = Path(subject)
+    if len(path.name.encode(errors="replace")) > 255:
+        raise UsageError(f"{subject[:40]}... is too long for the name of a file or a model.")
     if subject == "native":
         return _NATIVE
     # A library may end in its version.
@@ -119,16 +121,23 @@ def run_preflight(
         if value not in (None, ()) and name not in ("subject", "targets", *kind.flags):
             raise UsageError(f"--{_FLAGS.get(name, name).replace('_', '-')} does not apply to {kind.what}.")
     targets, view = _targets(kind, request.targets), FitView(quiet=json)
+    if (path := Path(request.subject)).is_file():
+        # Verdicts on a file say nothing of an edited one, so a run of one cannot be resumed with the other.
+        asked["a file of the time"] = path.stat().st_mtime_ns
     # A model's few Records are all on the screen, and the page would take a third of its time.
     written: dict[str, Any] = {"out": out, "resume": resume, "json": json, "report": kind is not _MODEL}
     recording = Recording({"command": "preflight"} | asked, view, **written)
     with recording, Compilers(recording.run.path, timeout, seed, view.working) as compilers:
+        stored = set()
         if recording.run.resumed:
-            # A file may have been edited since, and compilers keep caches of their own, so all is judged again.
-            recording.run.keep(lambda record: False)
+            recording.run.keep(lambda record: record.cause != NOT_INSTALLED)
+            for record in recording.run.records():
+                stored.add(record.key)
+                recording.replay(record)
         try:
             for record in _records(request, kind, targets, compilers):
-                recording.add(record)
+                if record.key not in stored:
+                    recording.add(record)
         finally:
             view.stop()
     return recording.exit_status

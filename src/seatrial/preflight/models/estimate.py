@@ -34,7 +34,7 @@ def _layers(config: dict[str, Any], model: str, head_dim: int, kv_heads: list[in
         raise UsageError(f"{model} has {count:,} layers, and the limit is {_MOST_LAYERS:,}.")
     kinds = config.get("layer_types") if isinstance(config.get("layer_types"), list) else None
     window = number("sliding_window") if config.get("use_sliding_window") is not False else 0
-    latent, every = number("kv_lora_rank"), number("full_attention_interval", default=1)
+    latent, every = number("kv_lora_rank"), number("full_attention_interval") or 1
     layers = []
     for index in range(count):
         kind, heads = str(kinds[index % len(kinds)]) if kinds else "attention", kv_heads[index % len(kv_heads)]

@@ -1,7 +1,6 @@
 """The cases whose launches are preflighted when the flags name none."""
 
 from collections.abc import Iterable
-from itertools import islice
 
 from seatrial.backends.declare import Declared
 from seatrial.ops import get_op
@@ -16,11 +15,11 @@ _TABLES = {"sdpa": _HEADS, "sdpa_backward": _HEADS}
 
 
 def default_cases(declared: Iterable[Declared]) -> list[str]:
-    """Those that each kernel declares, or else its op's timed cases, in each of its dtypes."""
+    """Those that each kernel declares, or else its op's timed cases or its default one, in each of its dtypes."""
     cases: list[str] = []
     for kernel in declared:
         op = get_op(kernel.op)
-        table = _TABLES.get(op.name) or list(op.bench()) or list(islice(op.quick(), 1))
+        table = _TABLES.get(op.name) or list(op.bench()) or [{}]
         if "format" in op.keys:
             table = [values | {"format": format} for values in table for format in kernel.formats]
         table = [{key: value for key, value in values.items() if key != "dtype"} for values in table]

@@ -1,8 +1,11 @@
 """The worker's steps for a Triton file: find the launches that a case makes, and compile one of them."""
 
+import copy
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -20,17 +23,21 @@ from seatrial.core.record import Record, Status
 from seatrial.core.storage import Storage
 from seatrial.ops import get_op, parse_case
 from seatrial.ops.operands import make_inputs
-from seatrial.preflight.architecture import GRID, Architecture, architectures
+from seatrial.preflight.architecture import BLOCK_THREADS, GRID, Architecture, architectures
 from seatrial.preflight.blocks import describe_block, judge_block
 from seatrial.preflight.request import spelled
 from seatrial.preflight.triton import stand_in
 from seatrial.preflight.triton.cases import OWN_FUNCTION, default_cases
-from seatrial.preflight.verdict import LOG_CHARACTERS, not_compiled, outcome
+from seatrial.preflight.verdict import LOG_CHARACTERS, Verdict, not_compiled, outcome
 from seatrial.quant.tensor import Quantized
 from seatrial.trials.failures import failure_record
 from seatrial.trials.rig import Rig
 
 _COMPILE = triton.JITFunction.run
+_NEEDS_A_GPU = re.compile(
+    "from the 'CPU' backend|not compiled with CUDA|no NVIDIA driver|No (CUDA|HIP) GPUs"
+    "|dummy base class|no attribute '_cuda_"
+)
 # What a compiler says when the kernel is sound and the target lacks something.
 _LACKS = {
     "not supported in this architecture": "unsupported_dtype",
@@ -49,10 +56,11 @@ class Launch:
     kernel: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    grid: Any
     tuning: int | None
     """The configurations of one autotuned call share this number."""
     target: Architecture
+    grid: tuple[int, ...] = ()
+    """The most blocks along each axis, of all the times that it is launched."""
 
     @cached_property
     def bound(self) -> dict[str, Any]:
@@ -68,9 +76,9 @@ class Launch:
             del chosen["num_ctas"]
         return {name: _plain(value) for name, value in chosen.items()}
 
-    @property
-    def sizes(self) -> tuple[int, ...]:
-        return tuple(map(int, self.grid(self.bound) if callable(self.grid) else self.grid or ()))
+    def widen(self, grid: Any, arguments: dict[str, Any]) -> None:
+        sizes = map(int, grid(arguments) if callable(grid) else grid or ())
+        self.grid = tuple(map(max, zip_longest(self.grid, sizes, fillvalue=1)))
 
     @property
     def specialisation(self) -> str:
@@ -82,6 +90,18 @@ class Launch:
     def compiled(self) -> Any:
         kernel = _COMPILE(self.kernel, *self.args, grid=self.grid, warmup=True, **self.kwargs)
         return stand_in.as_if_loaded(kernel, self.target)
+
+
+def _frozen(value: Any) -> Any:
+    """A launch is compiled later, by when an autotuner's hook has given its tensor descriptors other blocks."""
+    if type(value) in (tuple, list):
+        return type(value)(map(_frozen, value))
+    if isinstance(value, dict):
+        return {name: _frozen(item) for name, item in value.items()}
+    if hasattr(value, "block_shape"):
+        value = copy.copy(value)
+        value.block_shape = list(value.block_shape)
+    return value
 
 
 def _plain(value: Any) -> Any:
@@ -99,7 +119,7 @@ class _Compiled:
         return getattr(self._launch.compiled, name)
 
     def __getitem__(self, grid: Any) -> Callable[..., None]:
-        self._launch.grid = grid
+        self._launch.widen(grid, self._launch.bound)
         return lambda *_, **__: None
 
 
@@ -123,15 +143,14 @@ class Walk:
         triton.runtime.Autotuner.run = lambda *args, **kwargs: self._tune(*args, **kwargs)
 
     def _launch(self, kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> _Compiled:
-        launch = Launch(kernel, args, kwargs, grid, self._tuning, self.target)
+        launch = Launch(kernel, _frozen(args), _frozen(kwargs), self._tuning, self.target)
         name = plain = spelled(kernel.__name__, launch.configuration)
         # One configuration is compiled anew for arguments of other types or alignments.
         number, identity = 1, (kernel, launch.specialisation)
         while (other := self.launches.setdefault(name, launch)) and (other.kernel, other.specialisation) != identity:
             number += 1
             name = f"{plain}#{number}"
-        if other.sizes[1:] < launch.sizes[1:]:
-            other.grid = launch.sizes
+        other.widen(None if warmup else grid, launch.bound)
         if failure := self.failed.get(name):
             self.raised = OutOfResources(*failure["resource"]) if failure["resource"] else _Refused(name)
             raise self.raised
@@ -222,9 +241,12 @@ def _open(rig: Rig, path: str, target: str) -> _File:
     return rig.memo[_File]
 
 
-def cases(rig: Rig, path: str, target: str) -> dict[str, Any]:
+def cases(rig: Rig, path: str, target: str) -> Record | dict[str, Any]:
     """The ops of the file, and the cases that it is preflighted with by default."""
-    file = _open(rig, path, target)
+    try:
+        file = _open(rig, path, target)
+    except (AssertionError, AttributeError, RuntimeError) as error:
+        return _own_failure(rig, error)
     declared = [kernel for kernel in file.declared if kernel.framework == "torch"]
     own = [OWN_FUNCTION] if callable(getattr(file.module, OWN_FUNCTION, None)) else []
     if not declared and not own:
@@ -250,8 +272,16 @@ def launches(rig: Rig, path: str, target: str, case: str, failed: dict[str, dict
     return {
         "launches": {name: launch.tuning for name, launch in walk.launches.items()},
         "survived": error is None,
-        "error": own_error and failure_record(rig, "preflight", None, own_error),
+        "error": own_error and _own_failure(rig, own_error),
     }
+
+
+def _own_failure(rig: Rig, error: BaseException) -> Record:
+    record = failure_record(rig, "preflight", None, error)
+    if record.status.failed and _NEEDS_A_GPU.search(str(error)):
+        record.status, record.cause = Status.UNKNOWN, "unknown"
+        record.message = f"Its later launches are not judged, as this step needs a real GPU: {record.message[:150]}"
+    return record
 
 
 def judge(rig: Rig, path: str, target: str, case: str, failed: dict[str, dict[str, Any]], name: str) -> Record:
@@ -262,6 +292,11 @@ def judge(rig: Rig, path: str, target: str, case: str, failed: dict[str, dict[st
         record = _judge(launch)
     except Exception as error:
         record = _compile_failure(rig, error)
+        if (threads := launch.kwargs.get("num_warps", 0) * file.target.warp_size) > BLOCK_THREADS:
+            # Compilers fail on such a block in ways that do not name it.
+            verdict = Verdict(details=record.details)
+            verdict.hold("threads a block", threads, BLOCK_THREADS, "thread_limit", "threads")
+            record = verdict.record("")
     record.details |= {"kernel": launch.kernel.__name__, "configuration": launch.configuration}
     return record
 
@@ -270,8 +305,8 @@ def _judge(launch: Launch) -> Record:
     target = launch.target
     resources = stand_in.resources_of(launch.compiled, target)
     verdict = judge_block(resources, target)
-    verdict.details["grid"] = launch.sizes
-    for axis, blocks, limit in zip("xyz", launch.sizes, GRID if target.is_nvidia else (), strict=False):
+    verdict.details["grid"] = launch.grid
+    for axis, blocks, limit in zip("xyz", launch.grid, GRID if target.is_nvidia else (), strict=False):
         verdict.hold(f"blocks along the grid's {axis} axis", blocks, limit, "dimension_limit", "blocks")
     record = verdict.record(describe_block(resources, target))
     if record.status.failed and record.cause != "dimension_limit":

@@ -189,7 +189,7 @@ class Module:
             item, after = self._type(tokens, at + 2, local)
             end = _end(tokens, after, (">",))
         if name == "array":
-            count = self._count(next(_split(tokens[after + 1 : end])), local)
+            count = self._count(next(_split(tokens[after + 1 : end]), []), local)
             item = Layout(count * _round_up(item.size, item.align), item.align, True)
         elif shaped:
             rows = int(shaped[1] or shaped[3])
