@@ -13,12 +13,16 @@ import gguf
 import numpy as np
 import pytest
 from driving import seatrial, wait_until
+from huggingface_hub.errors import LocalEntryNotFoundError
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from small_models import CONFIGS, TOKENS, write_folder, write_gguf
+from small_models import CONFIGS, TOKENS, weights_of, write_folder, write_gguf
 
 from seatrial.core.errors import UsageError
 from seatrial.models import cache
+from seatrial.models.architecture import EMBEDDING, OUTPUT, architecture_of
+from seatrial.models.config import gguf_config
+from seatrial.models.gguf_file import read_gguf
 from seatrial.models.model import open_model
 from seatrial.models.tokenizer import open_tokenizer
 from seatrial.runner.generation import Generation
@@ -82,6 +86,51 @@ def test_each_fault_of_a_folder_is_named(tmp_path):
         path.unlink()
     (tmp_path / "pytorch_model.bin").write_bytes(b"\x80\x04")
     assert "pickles" in refusal(tmp_path)
+
+
+def test_a_file_that_is_no_part_of_its_folders_model_does_not_stand_for_it(tmp_path):
+    write_folder(tmp_path, LLAMA)
+    for name, copy in {"model.safetensors": "tuned.safetensors", "config.json": "other.json"}.items():
+        assert open_model(str(tmp_path / name)).path == tmp_path
+        (tmp_path / copy).write_bytes((tmp_path / name).read_bytes())
+        assert "no part of the model" in refusal(tmp_path / copy)
+    (tmp_path / "pytorch_model.bin").write_bytes(b"PK")
+    assert "pickles" in refusal(tmp_path / "pytorch_model.bin")
+
+
+def test_tied_weights_may_be_stored_under_the_output_layers_name(tmp_path):
+    def rename(weights):
+        weights[OUTPUT] = weights.pop(EMBEDDING)
+
+    model = open_model(write_folder(tmp_path, CONFIGS["qwen2"], change=rename))
+    np.testing.assert_array_equal(model.weight(EMBEDDING), weights_of(CONFIGS["qwen2"])[EMBEDDING])
+
+
+def test_a_gguf_file_is_known_by_its_content_and_has_its_tokenizer(tmp_path):
+    (job,) = Generation(model=write_gguf(tmp_path / "sha256-0a1b", LLAMA), prompt="the").jobs(1.0)
+    assert job.options["plan"]["prompt"] == [257]
+
+
+def test_the_early_key_for_linear_rope_scaling_is_read(tmp_path):
+    file = read_gguf(Path(write_gguf(tmp_path / "m.gguf", LLAMA)))
+    file.metadata["llama.rope.scale_linear"] = 4.0
+    assert set(architecture_of(gguf_config(file), "m").frequency_divisors()) == {4}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems have no such names")
+def test_a_path_that_is_not_utf8_is_refused(tmp_path):
+    folder = Path(write_folder(tmp_path / "model", LLAMA)).rename(tmp_path / os.fsdecode(b"caf\xe9"))
+    assert "is not UTF-8" in refusal(folder)
+
+
+def test_weights_that_the_hub_cannot_be_asked_for_are_not_said_to_be_missing(tmp_path, monkeypatch):
+    def config_alone(name, file):
+        if file != "config.json":
+            raise LocalEntryNotFoundError("no connection")
+        return Path(write_folder(tmp_path, LLAMA)) / file
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", config_alone)
+    assert "cannot get model.safetensors of some/model from Hugging Face: no connection" in refusal("some/model")
 
 
 @pytest.mark.parametrize(

@@ -7,16 +7,21 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from driving import rig_for
-from small_models import CONFIGS, llm, write_folder
+from small_models import CONFIGS, llm, write_folder, write_gguf
 
 from seatrial.backends.base import Context
 from seatrial.backends.numpy import NumpyBackend
 from seatrial.backends.numpy.llm import NumpyEngine
+from seatrial.core.errors import UsageError
 from seatrial.core.numerics import Numerics
 from seatrial.models.model import open_model
 from seatrial.models.plan import BUILT_IN_TEXT
 from seatrial.models.reference import Reference, Stream
 from seatrial.models.tokenizer import open_tokenizer
+from seatrial.report import generations
+from seatrial.runner.generation import Generation
+from seatrial.runner.tracing import Steps
+from seatrial.runner.worker import trial_named
 from seatrial.trials.llm.quality import log_softmax
 
 
@@ -124,6 +129,33 @@ def test_a_fault_is_wrong_even_under_8da4w_and_has_no_speed(fault):
 @pytest.mark.parametrize("engine", [with_architecture(rope_theta=11_000.0), with_matrix("down", without_last_column)])
 def test_a_fault_that_is_smaller_than_the_rounding_of_8da4w_is_found_with_float_activations(engine):
     assert run(engine, quant="q4_0").metrics["error_over_bound"] > 50
+
+
+@pytest.mark.parametrize(("value", "quant"), [(np.nan, None), (np.nan, "8da4w"), (1e6, "f16")])
+def test_weights_that_are_not_finite_are_no_verdict_on_the_engine(tmp_path, value, quant):
+    name = "model.layers.1.mlp.up_proj.weight"
+    folder = write_folder(tmp_path, CONFIGS["llama"], change=lambda weights: weights[name].put(5, value))
+    with np.errstate(all="ignore"):
+        record = run(model=folder, quant=quant)
+    assert (record.status, name in record.message) == ("unknown", True), record.message
+
+
+@pytest.mark.parametrize("trial", ["llm", "trace_step"])
+def test_a_program_with_another_vocabulary_than_its_reference_is_a_usage_error(tmp_path, trial):
+    (program := tmp_path / "m.pte").write_bytes(b"\0\0\0\0ET12")
+    backend = NumpyBackend(Context())
+    backend.program_engine = lambda path, context: NumpyEngine(open_model("tiny"))
+    flags = {"model": str(program), "reference": write_folder(tmp_path / "other", CONFIGS["llama"])}
+    (job,) = Generation(**flags).jobs(0.001) if trial == "llm" else Steps(**flags).jobs(1)
+    with pytest.raises(UsageError, match="it has 301 tokens, and the program 512"):
+        list(trial_named(trial)(rig_for(backend), None, **job.options))
+
+
+def test_the_divergence_of_a_quantised_file_is_not_said_to_be_from_floats(tmp_path):
+    record = run(model=write_gguf(tmp_path / "m.gguf", CONFIGS["llama"], lambda name: "q4_0"), quant=None)
+    assert "from the file's quantised weights" in record.message
+    assert "quantised already" in next(generations.lines([record]))
+    assert "from the float reference" in run().message
 
 
 def test_arithmetic_that_is_coarser_than_declared_is_wrong():

@@ -10,13 +10,13 @@ from typing import Any, Literal
 
 from seatrial.core.errors import UsageError, unknown_name
 from seatrial.core.text import read_small_text
-from seatrial.models.gguf_file import GgufFile, Strings, read_gguf
+from seatrial.models.gguf_file import GgufFile, Strings, is_gguf, read_gguf
 from seatrial.models.hub import HUB_NAME, download
+from seatrial.models.safetensors_file import PICKLE_SUFFIXES
 
 Kind = Literal["random", "hub", "folder", "gguf", "pte"]
 
 _DTYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
-_SUFFIXES: dict[str, Kind] = {".gguf": "gguf", ".pte": "pte"}
 # GGUF's metadata keys, after the architecture's prefix, by their names in config.json.
 _GGUF_KEYS = {
     "num_hidden_layers": "block_count",
@@ -67,8 +67,8 @@ def kind_of(model: str) -> Kind:
     if model in built_in:
         return "random"
     if os.path.exists(path):  # noqa: PTH110 (Path.exists raises for a name that is too long)
-        return _SUFFIXES.get(path.suffix.lower(), "folder") if path.is_file() else "folder"
-    if path.suffix.lower() in (*_SUFFIXES, ".json", ".safetensors") or model.startswith((".", "/", "~")):
+        return "gguf" if is_gguf(path) else "pte" if path.is_file() and path.suffix.lower() == ".pte" else "folder"
+    if path.suffix.lower() in (".gguf", ".pte", ".json", ".safetensors") or model.startswith((".", "/", "~")):
         raise UsageError(f"the model {model} does not exist.")
     if not HUB_NAME.fullmatch(model):
         raise UsageError(f"{unknown_name('model', model, built_in)} Or give OWNER/NAME, a folder or a .gguf file.")
@@ -86,6 +86,8 @@ def read_config(model: str) -> dict[str, Any]:
         return gguf_config(read_gguf(path))
     if kind == "hub":
         path = download(model, "config.json")
+    elif path.is_file() and path.suffix in PICKLE_SUFFIXES:
+        raise UsageError(f"{model} is not loaded: such weights are pickles, which can run code. Give safetensors.")
     elif path.is_dir() or path.suffix == ".safetensors":
         path = (path if path.is_dir() else path.parent) / "config.json"
     try:
@@ -104,6 +106,9 @@ def gguf_config(file: GgufFile) -> dict[str, Any]:
         config.setdefault("vocab_size", len(tokens))
     if (scaling := metadata.get(f"{family}.rope.scaling.type", "none")) != "none":
         config["rope_scaling"] = {"rope_type": scaling, "factor": metadata.get(f"{family}.rope.scaling.factor")}
+    elif factor := metadata.get(f"{family}.rope.scale_linear"):
+        # Early files say it this way, and llama.cpp still reads them.
+        config["rope_scaling"] = {"rope_type": "linear", "factor": factor}
     implied = {
         "model_type": family,
         "torch_dtype": "float16",

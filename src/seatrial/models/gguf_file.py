@@ -7,6 +7,7 @@ import math
 import mmap
 import re
 import struct
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -79,6 +80,16 @@ class _Cursor:
             at += 8 + length_at(memory, at)[0]
         self.at = at
         return strings
+
+
+def is_gguf(path: Path) -> bool:
+    """By its name or by its first bytes: Ollama names its files for their checksums."""
+    if not path.is_file():
+        return False
+    with suppress(OSError), path.open("rb") as file:
+        if file.read(4) == b"GGUF":
+            return True
+    return path.suffix.lower() == ".gguf"
 
 
 def read_gguf(path: Path) -> GgufFile:

@@ -35,22 +35,29 @@ def download(name: str, file: str) -> Path:
         return Path(hf_hub_download(name, file))
 
 
-def download_if_there(name: str, file: str) -> Path | None:
-    try:
-        return download(name, file)
-    except UsageError as error:
-        if type(error.__cause__).__name__.endswith("EntryNotFoundError"):
-            return None
-        raise
-
-
 def download_weights(name: str) -> Path:
     """The folder that then holds the model's config, its safetensors and its tokenizer."""
+    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+
+    unreached = []
+
+    def if_there(file: str) -> Path | None:
+        """With the hub out of reach, the cache may still hold all that is needed."""
+        try:
+            return download(name, file)
+        except UsageError as error:
+            if isinstance(error.__cause__, LocalEntryNotFoundError):
+                unreached.append(error)
+            elif not isinstance(error.__cause__, EntryNotFoundError):
+                raise
+        return None
+
     folder = download(name, "config.json").parent
-    if not download_if_there(name, "model.safetensors"):
-        if (index := download_if_there(name, INDEX)) is None:
-            raise UsageError(f"cannot get model.safetensors or {INDEX} of {name}. Pickled weights are not loaded.")
+    if not if_there("model.safetensors"):
+        if (index := if_there(INDEX)) is None:
+            absent = UsageError(f"{name} has neither model.safetensors nor {INDEX}. Pickled weights are not loaded.")
+            raise next(iter(unreached), absent)
         for shard in shard_names(index):
             download(name, shard)
-    download_if_there(name, "tokenizer.json")
+    if_there("tokenizer.json")
     return folder

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -15,7 +15,7 @@ from seatrial import quant as formats
 from seatrial.core.dtypes import FLOATS, NUMPY
 from seatrial.core.errors import UsageError, unknown_name
 from seatrial.models import safetensors_file
-from seatrial.models.architecture import Architecture, architecture_of
+from seatrial.models.architecture import EMBEDDING, OUTPUT, Architecture, architecture_of
 from seatrial.models.cache import Progress, cached
 from seatrial.models.checkpoints import ROPE_DIVISORS, Checkpoint, Files, GgufTensors, Seeded, Weight
 from seatrial.models.config import Kind, gguf_config, kind_of, read_config, shape_of
@@ -118,7 +118,7 @@ class Model:
                 file.write(safetensors_file.header({name: self._encoded_layout(name) for name in names}))
                 for done, name in enumerate(names):
                     progress(f"converting to {self.formats[0]}: matrix {done + 1} of {len(names)}")
-                    for piece in self.in_pieces(name, lambda rows, name=name: self._encode(name, rows)):  # type: ignore[misc]
+                    for piece in self.in_pieces(name, partial(self._encode, name)):
                         file.write(piece.tobytes())
 
         folder = cached("weights", self.fingerprint, make, progress)
@@ -138,6 +138,17 @@ class Model:
             return self.checkpoint.tensors[name].size_bytes
         return int(np.prod(self._encoded_layout(name)[1]))
 
+    def first_non_finite(self) -> str | None:
+        """The name of a tensor that holds a NaN or an infinity."""
+
+        def finite(name: str, rows: slice) -> bool:
+            return bool(np.isfinite(floats(self.weight(name, rows))).all())
+
+        for name, shape in self.shapes.items():
+            if not all(self.in_pieces(name, partial(finite, name)) if shape[1:] else [finite(name, slice(None))]):
+                return name
+        return None
+
     def unquantised(self) -> "Model":
         """The weights as they are stored."""
         return replace(self, quant=None, converted={})
@@ -152,6 +163,17 @@ def known_quant(quant: str | None) -> str | None:
         error = unknown_name("quantisation", quant, QUANTS)
         raise UsageError(f"{error} For GGUF's other formats, give a .gguf file that holds them.")
     return quant and quant.lower()
+
+
+def _in_folder(path: Path) -> tuple[Path, dict[str, StoredTensor]]:
+    """A file stands for its folder's model, so it must be a part of that."""
+    folder = path if path.is_dir() else path.parent
+    tensors = safetensors_file.read_folder(folder)
+    parts = {folder, folder / "config.json", *(tensor.path for tensor in tensors.values())}
+    if path not in parts:
+        advice = "Put it in a folder of its own, as model.safetensors beside config.json"
+        raise UsageError(f"{path} is no part of the model that its folder holds. {advice}.")
+    return folder, tensors
 
 
 def open_model(name: str, quant: str | None = None, seed: int = 0, location: str | None = None) -> Model:
@@ -175,8 +197,11 @@ def open_model(name: str, quant: str | None = None, seed: int = 0, location: str
         if kind == "random":
             checkpoint = Seeded(architecture, shape_of(config, name).dtype, seed)
         else:
-            path = download_weights(name) if kind == "hub" else path if path.is_dir() else path.parent
-            checkpoint = Files(safetensors_file.read_folder(path), architecture, name)
+            path, tensors = _in_folder(download_weights(name) if kind == "hub" else path)
+            if architecture.tied and EMBEDDING not in tensors and OUTPUT in tensors:
+                # Of two names for one tensor, safetensors' `save_model` keeps the first in the alphabet.
+                tensors[EMBEDDING] = tensors[OUTPUT]
+            checkpoint = Files(tensors, architecture, name)
     widths = {shape[1] for shape in architecture.shapes().values() if len(shape) == 2}
     if quant and quant not in FLOATS and (odd := next((width for width in widths if width % GROUP_SIZE), None)):
         raise UsageError(f"{name} has rows of {odd} weights, and {quant} needs a multiple of {GROUP_SIZE}.")

@@ -15,7 +15,7 @@ INDEX = "model.safetensors.index.json"
 # The format's own limit.
 _HEADER_BYTES = 100_000_000
 _ITEM_BYTES = {"f32": 4, "f16": 2, "bf16": 2, "u8": 1}
-_PICKLES = ("*.bin", "*.pth", "*.pt", "*.ckpt")
+PICKLE_SUFFIXES = (".bin", ".pth", ".pt", ".ckpt")
 
 
 class _Entry(msgspec.Struct):
@@ -75,7 +75,7 @@ def read_folder(folder: Path) -> dict[str, StoredTensor]:
     if missing := [path.name for path in paths if not path.exists()]:
         raise UsageError(f"{folder} lacks {', '.join(missing)}, which {INDEX} names.")
     if not paths:
-        pickled = any(next(folder.glob(pattern), None) for pattern in _PICKLES)
+        pickled = any(next(folder.glob(f"*{suffix}"), None) for suffix in PICKLE_SUFFIXES)
         why = " Its weights are pickles, which can run code, so they are not loaded." if pickled else ""
         raise UsageError(f"{folder} has no .safetensors file.{why}")
     return {name: tensor for path in paths for name, tensor in read_header(path).items()}

@@ -6,7 +6,7 @@ from typing import Any
 
 from seatrial.core.errors import UsageError
 from seatrial.models import vocabularies
-from seatrial.models.gguf_file import read_gguf
+from seatrial.models.gguf_file import is_gguf, read_gguf
 from seatrial.models.hub import HUB_NAME, download
 
 _FILE_BYTES = 128 << 20
@@ -51,7 +51,7 @@ def find_tokenizer(given: str | None, model: Path | None, name: str) -> Path | N
             raise UsageError(f"the tokenizer {given} does not exist.")
         return download(given, "tokenizer.json")
     place = Path(given).expanduser() if given else model
-    if place is None or (place.is_file() and (given or place.suffix.lower() == ".gguf")):
+    if place is None or (given and place.is_file()) or is_gguf(place):
         return place and place.absolute()
     folder = place if place.is_dir() else place.parent
     if found := next((folder / file for file in _NAMES if (folder / file).is_file()), None):
@@ -72,7 +72,7 @@ def open_tokenizer(path: Path | None) -> Tokenizer:
 
 def _definition(path: Path) -> tuple[dict[str, Any], list[int]]:
     """What a tokenizer.json would hold, and the tokens to put before a text where that does not say."""
-    if path.suffix.lower() == ".gguf":
+    if is_gguf(path):
         return vocabularies.from_gguf(read_gguf(path).metadata, path)
     if path.stat().st_size > _FILE_BYTES:
         raise UsageError(f"the tokenizer {path} is over the limit of {_FILE_BYTES >> 20} MiB.")

@@ -1,6 +1,6 @@
 """The terminal's table of `llm` Records: speed beside quality, and what each engine wrote."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from seatrial.core.record import Record
 from seatrial.core.units import duration, figure, size
@@ -34,7 +34,9 @@ def table(records: Iterable[Record]) -> Table:
     return ["backend", "status", *(heading for heading, _ in shown.values())], rows
 
 
-def lines(records: Iterable[Record]) -> Iterator[str]:
+def lines(records: Sequence[Record]) -> Iterator[str]:
+    if any(record.details.get("stored_quantised") and "top1_agreement" in record.metrics for record in records):
+        yield "The file is quantised already, so KL and top-1 leave out what that lost."
     for record in records:
         if "arithmetic" in record.details:
             yield f"{record.backend}, on {record.device}: {record.details['arithmetic']}"

@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 
 from seatrial.core.errors import UsageError
-from seatrial.core.text import read_small_text
+from seatrial.core.text import read_small_text, without_surrogates
 from seatrial.models.config import kind_of
 from seatrial.models.model import Model, known_quant, open_model
 from seatrial.models.plan import BUILT_IN_TEXT, Plan, Source
@@ -114,6 +114,9 @@ def find_source(
         tokenizer=vocabulary and str(vocabulary),
         program=program and str(program),
     )
+    for text in filter(None, msgspec.structs.astuple(source)):
+        if (shown := without_surrogates(text)) != text:
+            raise UsageError(f"the path {shown} is not UTF-8, which a model's files need. Rename or move it.")
     return source, model
 
 

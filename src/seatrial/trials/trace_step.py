@@ -10,6 +10,7 @@ from seatrial.core.text import sentence
 from seatrial.models.plan import Plan
 from seatrial.trials.examine import BrokenReference
 from seatrial.trials.failures import failure_record
+from seatrial.trials.llm.blame import other_causes, require_matching_program, unless_the_weights_explain_it
 from seatrial.trials.llm.driver import BadOutput, Driver
 from seatrial.trials.llm.quality import Observed, Yardstick, spread
 from seatrial.trials.llm.session import Loaded, loaded, reporting
@@ -23,6 +24,7 @@ class _Steps:
     def __init__(self, rig: Rig, session: Loaded, plan: Plan) -> None:
         self._rig, self._session, self._plan = rig, session, plan
         self._engine = session.engine
+        self.driver = Driver(rig, session.engine, session.model and session.model.architecture.vocabulary)
         self._generated: list[int] = []
 
     def empty(self) -> None:
@@ -40,8 +42,7 @@ class _Steps:
 
     def verify(self) -> Record | None:
         """Judges the tokens since the cache was last emptied, the traced step's among them, and the last logits."""
-        model, prompt, generated = self._session.model, self._plan.prompt, self._generated
-        driver = Driver(self._rig, self._engine, model.architecture.vocabulary if model else None)
+        driver, model, prompt, generated = self.driver, self._session.model, self._plan.prompt, self._generated
         driver.length = len(prompt) + len(generated) - 1
         logits = driver.logits()
         if model is None:
@@ -55,7 +56,7 @@ class _Steps:
         if not yardstick.usable:
             raise BrokenReference("the reference overflows, or this arithmetic loses so much that zeros would pass")
         if fault := yardstick.judge().fault:
-            raise BadOutput(fault)
+            raise BadOutput(fault + other_causes(self._plan.source))
         return None
 
 
@@ -65,8 +66,13 @@ def traced_step(
     """The plan's context has room for `nth` steps, and for three times `most_samples` more."""
     planned = msgspec.convert(plan, Plan)
     try:
-        with loaded(rig, planned.source, planned.context) as session:
-            steps, tracer = _Steps(rig, session, planned), rig.backend.engine_tracer(session.engine)
+        with (
+            loaded(rig, planned.source, planned.context) as session,
+            unless_the_weights_explain_it(rig, session.model),
+        ):
+            steps = _Steps(rig, session, planned)
+            require_matching_program(steps.driver, planned.source)
+            tracer = rig.backend.engine_tracer(session.engine)
             if step == "prefill":
                 subject = Subject("prefill", steps.prefill, tracer, before=steps.empty)
             else:

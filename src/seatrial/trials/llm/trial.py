@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from seatrial.core.dtypes import NUMPY
+from seatrial.core.dtypes import FLOATS, NUMPY
 from seatrial.core.errors import UsageError
 from seatrial.core.record import Record, Status
 from seatrial.core.text import sentence
@@ -20,6 +20,7 @@ from seatrial.trials import ceilings
 from seatrial.trials.examine import BrokenReference
 from seatrial.trials.failures import failure_record
 from seatrial.trials.llm import speed as timing
+from seatrial.trials.llm.blame import other_causes, require_matching_program, unless_the_weights_explain_it
 from seatrial.trials.llm.driver import BadOutput, Driver
 from seatrial.trials.llm.quality import Observed, Yardstick, log_softmax, perplexity, spread
 from seatrial.trials.llm.session import Loaded, loaded, reporting
@@ -77,7 +78,10 @@ class _Trial:
         return self._record(Status.WRONG, f"Not timed: {fault}", cause="wrong_result")
 
     def run(self) -> Record:
-        with loaded(self.rig, self.plan.source, self.plan.context) as session:
+        with (
+            loaded(self.rig, self.plan.source, self.plan.context) as session,
+            unless_the_weights_explain_it(self.rig, session.model),
+        ):
             engine, model = session.engine, session.model
             driver = Driver(self.rig, engine, model and model.architecture.vocabulary)
             self._describe(session)
@@ -91,7 +95,7 @@ class _Trial:
                 device_bytes, read_bytes = engine.device_bytes(), self._read_bytes(session)
             self._describe(session)
         if fault or speed is None:
-            return self.wrong(str(fault))
+            return self.wrong(f"{fault}{other_causes(self.plan.source)}")
         for observed in self._generations(generated, speed):
             if model and (fault := self._yardstick(session, observed).judge().fault):
                 return self.wrong(f"it was right on the text, but as it generated, {fault}")
@@ -118,16 +122,12 @@ class _Trial:
         )
         if model:
             self.details |= {"quant": model.quant or model.formats[0], "random_weights": model.kind == "random"}
+            self.details["stored_quantised"] = any(format not in FLOATS for format in model.unquantised().formats)
 
     def _score(self, driver: Driver) -> tuple[Observed, list[float]]:
         """Reads the text as generation would: a few tokens at once, and then one at a time."""
         text, surprises = self.plan.text, []
-        if self.plan.source.program:
-            driver.feed([0])
-            if driver.logits() is not None and self._tokenizer.size > (driver.vocabulary or 0):
-                sizes = f"{self._tokenizer.size:,} tokens, and the model {driver.vocabulary:,}"
-                raise UsageError(f"the tokenizer is not that of {self.plan.source.name}: it has {sizes}.")
-            driver.reset()
+        require_matching_program(driver, self.plan.source)
         first = min(_PREFIX_TOKENS, len(text) // 2) - 1
         observed, kept = Observed(text), {first + row for row in spread(len(text) - 1 - first)}
         for position in range(first, len(text) - 1):
@@ -221,7 +221,8 @@ class _Trial:
             f"{s} {figure(metrics[f'{s}_tok_s'])} tok/s" for s in ("decode", "prefill") if f"{s}_tok_s" in metrics
         ]
         quality = [f"perplexity {figure(metrics['perplexity'])}"] if "perplexity" in metrics else []
-        quality += [f"KL {metrics['kl_nats']:.2g} from the float reference"] if "kl_nats" in metrics else []
+        against = "the file's quantised weights" if self.details.get("stored_quantised") else "the float reference"
+        quality += [f"KL {metrics['kl_nats']:.2g} from {against}"] if "kl_nats" in metrics else []
         quality += ["random weights"] if self.details.get("random_weights") else []
         self.details |= {"clock": "wall", "flags": list(remarks)}
         samples = {name: [round(value, 3) for value in values] for name, values in speed.samples.items()}
