@@ -19,6 +19,8 @@ _CASES = (
     "argmax:rows=1,cols=128256",
     *("rope", "swiglu", "gather", "cache_write"),
 )
+# With a decoding step, which has every other family. Each shader costs its rendering, so these are the largest alone.
+_SUMMARY_CASES = ("linear:m=512,n=4096,k=4096,dtype=f16", "sdpa:q=1024,d=256,causal=1,dtype=f16", "swiglu:dtype=f16")
 DECODER_STEPS = {"decoder:quant=8da4w,tokens=1": 1, "decoder:quant=8da4w,tokens=128": 128}
 
 
@@ -44,7 +46,7 @@ def native_summary(folder: Path | None = None, profiles: list[Profile] | None = 
 
     A family is a `misfit` only where one of its kernels has no variant that fits. `folder` is the run's, for the log.
     """
-    cases = [*_default_cases(), next(iter(DECODER_STEPS))]
+    cases = [*_SUMMARY_CASES, next(iter(DECODER_STEPS))]
     with Compilers(folder) as compilers:
         profiles = profiles or list(map(load_profile, built_in_profiles()))
         records = as_records(compilers.ask("wgsl.native:families", cases=cases, profiles=profiles))
