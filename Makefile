@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # The release that the tests' ExecuTorch is built against. The package itself takes PyTorch 2.11 and later.
-TEST_PINS := torch==2.13.0 executorch==1.5.1
+TEST_PINS := torch==2.13.0 executorch==1.5.1 "triton==3.6.0; sys_platform == 'linux'"
 
 .PHONY: run test lint setup
 
@@ -31,5 +31,5 @@ $(BIN)/python:
 	@touch $@
 
 .venv/.dev: pyproject.toml Makefile | $(BIN)/python
-	$(BIN)/python -m pip install --quiet $(TEST_PINS) --editable '.[dev,torch,executorch,mlx,metal,fleet]'
+	$(BIN)/python -m pip install --quiet $(TEST_PINS) --editable '.[dev,torch,executorch,mlx,metal,preflight,fleet]'
 	@touch $@ .venv/.core

@@ -25,6 +25,7 @@ THREE = ["check", "--backend", "kernels.py", "--case", "softmax:cols=1/2/3"]
         (["--backend", "torch:cpu,sdpa=flsh"], "Did you mean 'flash'?"),
         (["--backend", "numpy,pyton=x"], "Did you mean 'python'?"),
         (["--backend", "numpy,python=/no/such"], "cannot start /no/such"),
+        (["--backend", "ggml,lib="], "lib of the backend 'ggml,lib=' has no value"),
         (["--backend", "missing.py"], "unknown kernel file"),
         (["--op", "sofmax"], "Did you mean 'softmax'?"),
         (["--dtype", "bfloat16"], "Did you mean 'bf16'?"),

@@ -36,6 +36,9 @@ class BackendSpec:
     def parse(cls, text: str) -> "BackendSpec":
         head, *pairs = _OPTION_START.split(text)
         options = dict(pair.split("=", 1) for pair in pairs)
+        if empty := [key for key, value in options.items() if not value and not key.startswith("env.")]:
+            # An unset shell variable would otherwise choose the default build without a word.
+            raise UsageError(f"the option {empty[0]} of the backend {text!r} has no value.")
         python = options.pop("python", None)
         env = {key.removeprefix("env."): options.pop(key) for key in list(options) if key.startswith("env.")}
         name, _, device = (head, "", "") if head.endswith(".py") else head.partition(":")

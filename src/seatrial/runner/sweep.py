@@ -62,7 +62,7 @@ class Sweep:
         chosen = {"command": self.command, "backends": self.backends, "shard": self.shard} | asdict(self.selection)
         chosen |= asdict(self.generation) if self.generation else {}
         files = [Path(spec.name) for spec in map(BackendSpec.parse, self.backends) if spec.is_file]
-        chosen |= {f"{path} at checksum": _checksum(path) for path in files}
+        chosen |= {f"{path} at checksum": checksum(path) for path in files}
         return chosen | {"seed": settings.seed, "emulate": emulated, "cold": settings.cold}
 
 
@@ -226,7 +226,7 @@ class _Runner:
             self.recording.replay(self.known.mark(record))
 
 
-def _checksum(path: Path) -> str:
+def checksum(path: Path) -> str:
     """Verdicts on a kernel file say nothing of an edited one, so a run of one cannot be resumed with the other."""
     try:
         return hashlib.sha256(path.read_bytes()).hexdigest()[:12]
