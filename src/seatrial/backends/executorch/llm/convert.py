@@ -43,6 +43,11 @@ class Share(msgspec.Struct):
     delegated: dict[str, int]
     left: dict[str, int]
 
+    def require_products_on(self, delegate: str) -> None:
+        if products := sum(self.left.get(name, 0) for name in PRODUCTS):
+            reason = f"{delegate} left {products} of the model's matrix products to the portable kernels"
+            raise Unsupported(reason, details={"delegated_ops": self.delegated, "portable_ops": self.left})
+
 
 class Export:
     def __init__(self, model: Model, recipe: Recipe, delegate: Delegate, options: Mapping[str, str]) -> None:
@@ -138,9 +143,8 @@ class Export:
                 delegated[_short(name)] += counts[name].delegated * repeats.get(method, 1)
                 left[_short(name)] += counts[name].non_delegated * repeats.get(method, 1)
         share = Share(dict(sorted((+delegated).items())), dict(sorted((+left).items())))
-        if self._delegate.runtime_name and (products := sum(left[name] for name in PRODUCTS)):
-            reason = f"{self._delegate.title} left {products} of the model's matrix products to the portable kernels"
-            raise Unsupported(reason, details={"delegated_ops": share.delegated, "portable_ops": share.left})
+        if self._delegate.runtime_name:
+            share.require_products_on(self._delegate.title)
         config = ExecutorchBackendConfig(
             memory_planning_pass=MemoryPlanningPass(alloc_graph_input=False),
             sym_shape_eval_pass=ConstraintBasedSymShapeEvalPass(),

@@ -39,4 +39,6 @@ def numerics_of(stream: Stream, options: Options, formats: tuple[str, ...]) -> N
         # llama_context_default_params. On every backend, queries and probabilities are converted to meet the cache.
         cache="f16",
         attention="f16",
+        # Flash attention adds each key's share to an f16 output, on the CPU and in Vulkan's scalar shader.
+        keys_a_rounding=1 if options.attention == "flash" else Numerics().keys_a_rounding,
     )
