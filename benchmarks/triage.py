@@ -79,7 +79,7 @@ def write_log(path: Path, shape: str, megabytes: float) -> tuple[int, int]:
     return len(block) * repeats + len(last), text.count("\n") * repeats + 1
 
 
-def measure(shape: str, megabytes: float, folder: Path) -> tuple[float, float, float]:
+def measure(shape: str, megabytes: float, folder: Path) -> tuple[float, float, float, float]:
     log, run = folder / "big.log", folder / "run"
     size, fatal_line = write_log(log, shape, megabytes)
     command = [sys.executable, "-m", "seatrial", "triage", str(log), "--out", str(run)]
@@ -91,7 +91,7 @@ def measure(shape: str, megabytes: float, folder: Path) -> tuple[float, float, f
     if os.waitstatus_to_exitcode(status) != 1 or found != [fatal_line]:
         sys.exit(f"{shape}: the fatal line {fatal_line} was reported at {found}")
     peak_mb = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
-    return size / 1e6, size / 1e6 / seconds, peak_mb
+    return size / 1e6, size / 1e6 / seconds, size / 1e6 / (usage.ru_utime + usage.ru_stime), peak_mb
 
 
 def main() -> int:
@@ -102,11 +102,12 @@ def main() -> int:
     if unknown := set(options.shapes) - set(SHAPES):
         parser.error(f"unknown shape {', '.join(unknown)}")
     missed = False
-    print("| Shape | MB | MB/s | Peak MB |\n|---|---:|---:|---:|")
+    print("| Shape | MB | MB/s | MB a second of CPU | Peak MB |\n|---|---:|---:|---:|---:|")
     for shape in options.shapes or SHAPES:
         with tempfile.TemporaryDirectory() as folder:
-            size, speed, peak = measure(shape, options.megabytes / (20 if shape == "results" else 1), Path(folder))
-        print(f"| {shape} | {size:.0f} | {speed:.1f} | {peak:.0f} |", flush=True)
+            megabytes = options.megabytes / (20 if shape == "results" else 1)
+            size, speed, cpu_speed, peak = measure(shape, megabytes, Path(folder))
+        print(f"| {shape} | {size:.0f} | {speed:.1f} | {cpu_speed:.1f} | {peak:.0f} |", flush=True)
         missed |= peak > LARGEST_MB or (speed < SLOWEST_MB_S and shape != "results")
     return int(missed)
 

@@ -184,3 +184,14 @@ def test_exit_statuses(tmp_path):
     for mistake in (["old"], ["old", "absent"], ["old", "old", "--threshold", "nan"]):
         done = seatrial("compare", *mistake, cwd=tmp_path)
         assert done.returncode == 2 and "Traceback" not in done.stderr
+
+
+def test_a_baseline_that_ran_under_validation_does_not_flatter_the_candidate(compare):
+    slowed = bench(300)
+    slowed.details["flags"] = ["validated"]
+    assert outcomes(compare([[slowed]], [[bench(100)]])) == [("unknown", "not_comparable")]
+
+
+def test_a_phones_tokens_a_second_are_compared_beside_its_time(compare):
+    old, new = (bench(100, clock="wall", metrics={"generate_tok_s": rate}) for rate in (20, 10))
+    assert outcomes(compare([[old]], [[new]])) == [("regression", "slower")]

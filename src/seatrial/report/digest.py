@@ -89,6 +89,8 @@ class Digest:
 
     def add(self, run: Run, record: Record) -> None:
         self.tally.add(record)
+        if record.status is Status.PASS:
+            return
         if record.status.failed:
             (self.failures if record.fails_run else self.known_failures).add(run, record)
         elif record.status is Status.WARNING:

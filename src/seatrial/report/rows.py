@@ -10,6 +10,7 @@ from seatrial.core.text import printable
 from seatrial.results.compare.measures import is_right
 
 MESSAGE_LIMIT = 600
+_BATCH_ROWS = 256
 
 
 class Rows:
@@ -21,6 +22,7 @@ class Rows:
     def __init__(self, spool: "SpooledTemporaryFile[str]") -> None:
         self._spool = spool
         self._words: dict[str | None, int] = {None: 0}
+        self._batch: list[list[object]] = []
         self.count = 0
 
     def _word(self, word: str | None) -> int:
@@ -28,22 +30,38 @@ class Rows:
 
     def add(self, record: Record) -> None:
         clock = record.details.get("clock")
+        words: tuple[str | None, ...]
         words = (record.kind, record.backend, record.target or record.device, record.op or record.model, record.status)
-        row: list[object] = [*map(self._word, (*words, record.cause, clock if isinstance(clock, str) else None))]
-        row += [printable(text[:MESSAGE_LIMIT]) for text in (record.case or "", record.message)]
+        words += (record.cause, clock if isinstance(clock, str) else None)
+        known = self._words
+        row: list[object] = [known.get(word) or self._word(word) for word in words]
+        row += _short(record.case or ""), _short(record.message)
         # The speed of a result that is not right is not shown, lest it be ranked.
-        if is_right(record.status) or record.kind not in ("bench", "llm"):
+        if record.kind not in ("bench", "llm") or is_right(record.status):
             for name, value in record.metrics.items():
                 row += [self._word(name), value if isinstance(value, int) else float(f"{value:.5g}")]
-        self._spool.write("," * bool(self.count) + _script_safe(row))
+        self._batch.append(row)
         self.count += 1
+        if len(self._batch) == _BATCH_ROWS:
+            self._flush()
+
+    def _flush(self) -> None:
+        if self._batch:
+            self._spool.write("," * (self.count > len(self._batch)) + _script_safe(self._batch)[1:-1])
+            self._batch = []
 
     def json(self) -> Iterator[str]:
+        self._flush()
         words = [printable((word or "")[:MESSAGE_LIMIT]) for word in self._words]
         yield f'{{"words":{_script_safe(words)},"rows":['
         self._spool.seek(0)
         yield from iter(lambda: self._spool.read(1 << 16), "")
         yield "]}"
+
+
+def _short(text: str) -> str:
+    text = text[:MESSAGE_LIMIT]
+    return text if text.isprintable() else printable(text)
 
 
 def _script_safe(value: object) -> str:

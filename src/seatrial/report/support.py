@@ -3,6 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from seatrial.core.record import Record, Status
 from seatrial.results.compare.measures import is_right
@@ -22,8 +23,7 @@ class Chip:
     summary: str
 
 
-@dataclass(frozen=True)
-class Column:
+class Column(NamedTuple):
     backend: str
     device: str
     """Or the profile that was emulated."""

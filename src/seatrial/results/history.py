@@ -17,7 +17,7 @@ import numpy as np
 from seatrial.core.errors import UsageError
 from seatrial.core.record import Record, Status
 from seatrial.core.units import plural
-from seatrial.results.compare.measures import is_right, measured, one_process, signed, spell, worse_sign
+from seatrial.results.compare.measures import is_right, measured, one_process, signed, spell, validated, worse_sign
 from seatrial.results.compare.verdicts import VANISHED, Rules
 from seatrial.results.folder import Run
 from seatrial.results.merge import shards_in
@@ -188,6 +188,7 @@ def _extend(track: _Track, record: Record, run: int) -> None:
         track.runs_since_pass += 1
     if metrics := measured(record):
         conditions = f"{record.details.get('clock', 'host')} clock, {record.details.get('cache', 'warm')} cache"
+        conditions += ", validated" * validated(record)
         for metric in metrics:
             if (series := track.series.get((metric, conditions))) is None:
                 series = track.series[metric, conditions] = _Series()

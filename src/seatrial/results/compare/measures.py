@@ -84,10 +84,16 @@ def measured(record: Record) -> list[str]:
         # Throughput is the time again, and on the host's clock so is wall time.
         if record.details.get("clock", "host") in HOST_CLOCKS:
             times = times[:1]
-        return times + [name for name in names if family(name) == "memory"]
+        # An XCTest's tokens a second are its own measurement, and its time may be of any number of tokens.
+        return times + [name for name in names if family(name) == "memory" or name.endswith("_tok_s")]
     for same, main in _RESTATED.items():
         names = [name for name in names if name != same or main not in names]
     return sorted(names, key=lambda name: (name != "decode_tok_s", family(name) != "throughput"))
+
+
+def validated(record: Record) -> bool:
+    """Whether it was timed under the platform's validation, which slows every call."""
+    return "validated" in str(record.details.get("flags"))
 
 
 def weight(record: Record) -> tuple[bool, ...]:

@@ -8,7 +8,7 @@ import msgspec
 
 from seatrial.core.record import Record, Status
 from seatrial.core.units import figure, plural
-from seatrial.results.compare.measures import HOST_CLOCKS, Change, family, is_right
+from seatrial.results.compare.measures import HOST_CLOCKS, Change, family, is_right, validated
 
 VANISHED = "vanished"
 NOT_COMPARABLE = "not_comparable"
@@ -51,6 +51,7 @@ def unlike(before: Record, after: Record) -> str | None:
     """Why the two timings are not of the same thing, if they are not."""
     sides = [("device", before.device, after.device)]
     sides += [(name, before.details.get(name), after.details.get(name)) for name in _CONDITIONS]
+    sides += [("validation setting", "on" if validated(before) else "off", "on" if validated(after) else "off")]
     found = [f"{name}s ({old or 'not stated'}; {new or 'not stated'})" for name, old, new in sides if old != new]
     return f"different {' and '.join(found)}" if found else None
 
