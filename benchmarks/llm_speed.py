@@ -8,10 +8,13 @@ Each figure is that of a `seatrial llm` Record, so each engine's logits were rig
 
 import argparse
 import json
+import math
 import shutil
 import subprocess
 import sys
 import tempfile
+import time
+from pathlib import Path
 from statistics import median
 
 from seatrial.backends.base import Context
@@ -22,24 +25,30 @@ from seatrial.models.model import open_model
 CONTEXT = 2048
 
 
-def run(model: str, backend: str, quant: str) -> tuple[dict, dict]:
-    """The Records of 128 tokens after a prompt of 16 and after one of 512."""
-    flags = [f"--backend={backend}", f"--quant={quant}", "--tokens=128", "--prompt-tokens=16/512", "--text-tokens=48"]
-    with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "seatrial", "llm", model, *flags, "--json", f"--out={folder}/run"]
-        done = subprocess.run(command, capture_output=True, text=True)
-    records = [json.loads(line) for line in done.stdout.splitlines()]
-    for record in records:
-        print(f"{backend} {record['case']}: {record['status']}: {record['message']}", flush=True)
-    if len(records) != 2 or not all("decode_tok_s" in record["metrics"] for record in records):
-        print(done.stderr[-2000:])
-        return {}, {}
-    return records[0], records[1]
+def run(model: str, backend: str, quant: str, prompts: str, out: Path) -> tuple[dict, dict]:
+    """The Records of 128 tokens after a prompt of 16 and after one of 512. One that has no speed is empty."""
+    flags = [f"--backend={backend}", f"--quant={quant}", "--tokens=128", f"--prompt-tokens={prompts}"]
+    command = [sys.executable, "-m", "seatrial", "llm", model, *flags, "--text-tokens=48", "--json", f"--out={out}"]
+    started, timed = time.monotonic(), {}
+    with tempfile.TemporaryFile("w+") as errors:
+        process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors, text=True)
+        for record in map(json.loads, process.stdout):
+            seconds, details = time.monotonic() - started, record["details"]
+            print(f"{backend} {record['case']}, after {seconds:.0f} s: {record['status']}: {record['message']}")
+            for key in ("arithmetic", "set_aside", "stack", "output"):
+                if details.get(key):
+                    print(f"  {key}: {str(details[key])[-1500:]}")
+            if "decode_tok_s" in record["metrics"]:
+                timed[record["metrics"]["prompt_tokens"]] = record
+        if process.wait():
+            errors.seek(0)
+            print(errors.read()[-1000:])
+    return timed.get(16, {}), timed.get(512, {})
 
 
 def steady_prefill(record: dict) -> float:
     """llama.cpp's Vulkan prefill speeds up after some repeats, so the later half counts, on every engine."""
-    samples = record["samples"]["prefill_tok_s"]
+    samples = record["samples"]["prefill_tok_s"] if record else [math.nan]
     return median(samples[len(samples) // 2 :])
 
 
@@ -65,19 +74,27 @@ def main() -> None:
     parser.add_argument("--native", default="native")
     parser.add_argument("--ggml", default="ggml:Vulkan0")
     parser.add_argument("--torch", default="torch:cuda,compile=on")
+    parser.add_argument("--out", type=Path, help="Keep the runs here.")
     flags = parser.parse_args()
-    runs = {flags.native: "8da4w", f"{flags.native},ahead=off": "8da4w", flags.ggml: "q4_0", flags.torch: "bf16"}
-    results = {backend: run(flags.model, backend, quant) for backend, quant in runs.items() if backend}
+    sys.stdout.reconfigure(line_buffering=True)
+    runs = {flags.native: "8da4w", flags.ggml: "q4_0", f"{flags.native},ahead=off": "8da4w", flags.torch: "bf16"}
+    results = {}
+    with tempfile.TemporaryDirectory() as scratch:
+        for number, backend in enumerate(filter(None, runs), 1):
+            # Each case costs passes of the reference, and on PyTorch a compilation.
+            prompts = "16/512" if backend in (flags.native, flags.ggml) else "16"
+            out = (flags.out or Path(scratch)) / str(number)
+            results[backend] = run(flags.model, backend, runs[backend], prompts, out)
     results = {backend: pair for backend, pair in results.items() if pair[0]}
     print(
         "\n| Engine | Weights | Decode, tok/s | p99, us | Of the ceiling | Prefill of 512, tok/s |\n" + "|---" * 6 + "|"
     )
     for backend, (short, long) in results.items():
         metrics = short["metrics"]
-        figures = (
-            f"{metrics['decode_tok_s']:,.0f} | {metrics['token_p99_us']:,.0f} | {metrics.get('ceiling_share', 0):.0%}"
-        )
-        print(f"| `{backend}` | {runs[backend]} | {figures} | {steady_prefill(long):,.0f} |")
+        share = f"{metrics['ceiling_share']:.0%}" if "ceiling_share" in metrics else ""
+        prefill = f"{steady_prefill(long):,.0f}" if long else ""
+        figures = f"{metrics['decode_tok_s']:,.0f} | {metrics['token_p99_us']:,.0f} | {share} | {prefill}"
+        print(f"| `{backend}` | {runs[backend]} | {figures} |")
     if flags.native not in results:
         sys.exit(1)
 
@@ -86,7 +103,7 @@ def main() -> None:
     held, counted = device_memory(flags.model, flags.native)
     at_least = {"prefill of 512 tokens, tok/s": (steady_prefill(long), 15_000)}
     for peer, target in ((flags.ggml, 1.25), (flags.torch, 3)):
-        theirs = results[peer][0]["metrics"]["decode_tok_s"] if peer in results else float("nan")
+        theirs = results[peer][0]["metrics"]["decode_tok_s"] if peer in results else math.nan
         at_least[f"decoding, times {peer or 'a peer that was left out'}"] = (
             short["metrics"]["decode_tok_s"] / theirs,
             target,

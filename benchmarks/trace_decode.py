@@ -30,6 +30,7 @@ def meets_target(backend: str, record: dict) -> bool:
     metrics = record["metrics"]
     if record["status"] != "pass" or not {"kernel_us", "device_us"} <= metrics.keys():
         print(f"{backend}: not measured ({record['status']}). {record['message']}")
+        print(record.get("details", {}).get("stack", "")[-1500:])
         return False
     error = metrics["kernel_us"] / metrics["device_us"] - 1
     usual = median(record["samples"]["kernel_us"]) / metrics["device_us"] - 1

@@ -111,8 +111,8 @@ def find_source(
         name=name,
         location=str(model.path or model.name) if model else None,
         quant=known_quant(quant),
-        tokenizer=vocabulary and str(vocabulary),
-        program=program and str(program),
+        tokenizer=str(vocabulary) if vocabulary else None,
+        program=str(program) if program else None,
     )
     for text in filter(None, msgspec.structs.astuple(source)):
         if (shown := without_surrogates(text)) != text:

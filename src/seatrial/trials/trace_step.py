@@ -24,7 +24,7 @@ class _Steps:
     def __init__(self, rig: Rig, session: Loaded, plan: Plan) -> None:
         self._rig, self._session, self._plan = rig, session, plan
         self._engine = session.engine
-        self.driver = Driver(rig, session.engine, session.model and session.model.architecture.vocabulary)
+        self.driver = Driver(rig, session.engine, session.model.architecture.vocabulary if session.model else None)
         self._generated: list[int] = []
 
     def empty(self) -> None:

@@ -83,7 +83,7 @@ class _Trial:
             unless_the_weights_explain_it(self.rig, session.model),
         ):
             engine, model = session.engine, session.model
-            driver = Driver(self.rig, engine, model and model.architecture.vocabulary)
+            driver = Driver(self.rig, engine, model.architecture.vocabulary if model else None)
             self._describe(session)
             with session.memory.watching():
                 scored, surprises = self._score(driver)
