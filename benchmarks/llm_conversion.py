@@ -27,7 +27,8 @@ def convert(name: str, backend: str) -> tuple[float, int]:
     with tempfile.TemporaryDirectory() as os.environ["XDG_CACHE_HOME"], memory.watching():
         started = time.process_time()
         engine.convert(lambda text: None)
-        return time.process_time() - started, memory.peak_bytes
+        seconds = time.process_time() - started
+    return seconds, memory.peak_bytes
 
 
 def main() -> int:

@@ -4,7 +4,7 @@
 
 8da4w rounds every activation to a code. A value that lies on a tie between two codes goes either way with the last bit
 of the sum before it, and the flipped code moves the next layer's values enough to flip others. So torchao is also
-compared with itself, with each product summed in the opposite order.
+compared with itself, with each product summed in the opposite order. It is given an f16 cache, as `native` has.
 """
 
 import argparse
@@ -13,6 +13,7 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+import transformers
 
 from seatrial.backends.base import Context
 from seatrial.backends.native.backend import NativeBackend
@@ -30,6 +31,11 @@ SAME = 1e-4
 MOST_RATIO = 2.0
 
 
+class HalfCache(transformers.DynamicCache):
+    def update(self, keys: torch.Tensor, values: torch.Tensor, *rest: object, **named: object) -> object:
+        return super().update(keys.half().float(), values.half().float(), *rest, **named)
+
+
 def native(device: str | None, model: Model, texts: list[list[int]]) -> np.ndarray:
     engine = NativeBackend(Context(device, {"tune": "off"})).engine(model, max(map(len, texts)))
     engine.load()
@@ -44,7 +50,7 @@ def native(device: str | None, model: Model, texts: list[list[int]]) -> np.ndarr
 
 
 def torchao(
-    model: Model, texts: list[list[int]], backwards: bool = False, quantises: bool = True
+    model: Model, texts: list[list[int]], backwards: bool = False, quantises: bool = True, half: bool = True
 ) -> tuple[np.ndarray, list[np.ndarray]]:
     """The logits, and what went into each product."""
     built, inputs = network.build(model, torch.device("cpu"), torch.float32), []
@@ -60,7 +66,10 @@ def torchao(
             layer.weight = parameter(torchao_weight(codes, scales, 4, quantises))
             layer.register_forward_pre_hook(enter)
     with torch.no_grad():
-        return built(torch.tensor(texts), use_cache=False).logits.flatten(0, 1).numpy(), inputs
+        # The fourth argument is the cache, whose name has changed.
+        return built(torch.tensor(texts), None, None, HalfCache() if half else None).logits.flatten(
+            0, 1
+        ).numpy(), inputs
 
 
 def compare(title: str, first: np.ndarray, second: np.ndarray) -> float:
@@ -84,9 +93,11 @@ def show_flips(first: list[np.ndarray], second: list[np.ndarray]) -> None:
     print("  Codes that differ: " + ", ".join(f"{flips[mark - 1].mean():.2%} at product {mark}" for mark in marks))
 
 
-def share_same(first: np.ndarray, second: np.ndarray) -> str:
+def share_same(title: str, first: np.ndarray, second: np.ndarray) -> float:
     errors = (first - second).std(axis=-1) / first.std(axis=-1)
-    return f"{np.count_nonzero(errors < SAME)} of {len(errors)} tokens, with a median error of {np.median(errors):.1g}"
+    same = np.count_nonzero(errors < SAME)
+    print(f"  {title:<18} {same} of {len(errors)} tokens, with a median error of {np.median(errors):.1g}")
+    return same / len(errors)
 
 
 def main() -> int:
@@ -104,7 +115,8 @@ def main() -> int:
     reordered, other_inputs = torchao(model, [text], backwards=True)
     unrounded = torchao(model, [text], quantises=False)[0]
     print(f"{model.name} at 8da4w, {len(text)} tokens. KL is in nats.")
-    ours = compare("torchao against native", simulated, native(flags.device, model, [text]))
+    ours = compare("torchao against native", simulated, found := native(flags.device, model, [text]))
+    compare("torchao with an f32 cache against native", torchao(model, [text], half=False)[0], found)
     own = compare("torchao against itself, summed backwards", simulated, reordered)
     compare("the same two, with activations left as floats", unrounded, torchao(model, [text], True, False)[0])
     compare("torchao with float activations against int8 ones", unrounded, simulated)
@@ -117,9 +129,9 @@ def main() -> int:
     )
     expected = torchao(shallow, singles)[0]
     print(f"Each token alone, through the first layer and the output. Logits within {SAME:g} of torchao's:")
-    print(f"  native:           {share_same(expected, native(flags.device, shallow, singles))}")
-    print(f"  summed backwards: {share_same(expected, torchao(shallow, singles, backwards=True)[0])}")
-    return int(ours > MOST_RATIO * own + 1e-9)
+    same = share_same("native", expected, native(flags.device, shallow, singles))
+    share_same("summed backwards", expected, torchao(shallow, singles, backwards=True)[0])
+    return int(ours > MOST_RATIO * own + 1e-9 or same < 0.5)
 
 
 if __name__ == "__main__":

@@ -93,5 +93,9 @@ def _json_beside(path: Path, name: str) -> dict[str, Any]:
 
 def _chat_template(path: Path) -> dict[str, str]:
     own = path.with_name("chat_template.jinja")
-    text = own.read_text("utf-8") if own.is_file() else _json_beside(path, "tokenizer_config.json").get("chat_template")
+    text = (
+        own.read_text("utf-8-sig", "replace")
+        if own.is_file()
+        else _json_beside(path, "tokenizer_config.json").get("chat_template")
+    )
     return {"tokenizer.chat_template": text} if text and isinstance(text, str) else {}
