@@ -18,6 +18,9 @@ def test_a_sweep_gives_one_record_for_each_case_and_engine_and_a_table(tmp_path)
     assert outcome.out.count("decode tok/s") == 2 and "int8 by int4" in outcome.out
     assert seatrial("llm", folder, *flags, *QUICK, "--resume", cwd=tmp_path).status == 0
     assert stored(tmp_path / "run") == records
+    assert ["convert_host_bytes" in record["metrics"] for record in records] == [True, False, False, False]
+    write_folder(tmp_path / "model", CONFIGS["qwen2"], shards=3)
+    assert seatrial("llm", folder, *flags, *QUICK, "--resume", cwd=tmp_path).status == 2
 
 
 def test_a_stall_is_a_hang_that_keeps_its_tokens_and_the_next_engine_runs(tmp_path):

@@ -1,8 +1,11 @@
 """Turns the flags of `llm` into jobs. Whatever is wrong with the model or the sizes shows before a worker starts."""
 
-from dataclasses import dataclass
+import zlib
+from contextlib import suppress
+from dataclasses import asdict, dataclass
 from itertools import cycle, islice, product
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -39,6 +42,17 @@ class Generation:
     text_tokens: int | None = None
     tokenizer: str | None = None
     reference: str | None = None
+
+    def request(self) -> dict[str, Any]:
+        """All that decides the Records. A run of one model or text cannot be resumed with an edited one."""
+        stamps = {}
+        for name in filter(None, (self.model, self.reference, self.text, self.tokenizer)):
+            with suppress(OSError, ValueError):
+                path = Path(name).expanduser()
+                paths = [*path.glob("*.json"), *path.glob("*.safetensors")] if path.is_dir() else [path]
+                stats = sorted((each.name, each.stat().st_size, each.stat().st_mtime_ns) for each in paths)
+                stamps[f"{name} at stamp"] = f"{zlib.crc32(repr(stats).encode()):08x}"
+        return asdict(self) | stamps
 
     def jobs(self, seconds: float) -> list[Job]:
         amounts, depths = counts("--tokens", self.tokens, 1), counts("--depth", self.depth, 0)

@@ -184,7 +184,7 @@ class Supervisor:
 
     def _blamed(self, record: Record, death: Death) -> Record:
         """A hang or a memory kill in Seatrial's own work is not the backend's."""
-        if death.phase in ("inputs", "reference") and record.status in (Status.HANG, Status.OOM):
+        if death.phase in ("inputs", "quantize", "reference") and record.status in (Status.HANG, Status.OOM):
             record.message = f"Not judged, as Seatrial's own work failed: {record.message}"
             record.cause = INTERNAL_ERROR if record.status == Status.HANG else record.cause
             record.status = Status.UNKNOWN

@@ -60,7 +60,7 @@ class Sweep:
         settings = self.settings
         emulated = settings.profile.name if settings.profile else None
         chosen = {"command": self.command, "backends": self.backends, "shard": self.shard} | asdict(self.selection)
-        chosen |= asdict(self.generation) if self.generation else {}
+        chosen |= self.generation.request() if self.generation else {}
         files = [Path(spec.name) for spec in map(BackendSpec.parse, self.backends) if spec.is_file]
         chosen |= {f"{path} at checksum": checksum(path) for path in files}
         return chosen | {"seed": settings.seed, "emulate": emulated, "cold": settings.cold}

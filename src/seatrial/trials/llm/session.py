@@ -36,8 +36,18 @@ def reporting(rig: Rig, phase: str, deadline: Deadline) -> Progress:
 
 @contextmanager
 def loaded(rig: Rig, source: Source, context_tokens: int) -> Iterator[Loaded]:
-    rig.enter("convert", "own")
-    converting = PeakMemory()
+    converting, steps = PeakMemory(), []
+
+    def step(phase: str, deadline: Deadline) -> Progress:
+        report = reporting(rig, phase, deadline)
+
+        def progress(text: str) -> None:
+            steps.append(text)
+            report(text)
+
+        return progress
+
+    rig.enter("quantize", "own")
     with converting.watching():
         model = open_model(source.name, source.quant, rig.seed, source.location) if source.has_weights else None
         rig.enter("convert", "compile")
@@ -49,8 +59,8 @@ def loaded(rig: Rig, source: Source, context_tokens: int) -> Iterator[Loaded]:
             assert model is not None
             # A backend that cannot run it says so before any time goes into quantising.
             rig.backend.engine(model, context_tokens)
-        model = model and model.prepared(reporting(rig, "convert", "own"))
-        progress = reporting(rig, "convert", "convert")
+        model = model and model.prepared(step("quantize", "own"))
+        progress = step("convert", "convert")
         if model and not source.program:
             engine = rig.backend.engine(model, context_tokens)
         engine.convert(progress)
@@ -62,7 +72,9 @@ def loaded(rig: Rig, source: Source, context_tokens: int) -> Iterator[Loaded]:
             started = time.perf_counter()
             engine.load()
             load_us = (time.perf_counter() - started) * 1e6
-        yield Loaded(engine, model, {"load_us": load_us, "convert_host_bytes": converting.peak_bytes}, memory)
+        # With no step, everything came from the cache, which says nothing of what converting takes.
+        converted = {"convert_host_bytes": converting.peak_bytes} if steps else {}
+        yield Loaded(engine, model, {"load_us": load_us, **converted}, memory)
     except Exception:
         # The first error is the one to report, and a lost device cannot free anything.
         with suppress(Exception):
