@@ -23,6 +23,8 @@ def places(log):
 @pytest.mark.parametrize(
     ("log", "expected"),
     [
+        (TABLE.partition("\n")[0] + "\n" + ILLEGAL, [("illegal_address", 2)]),
+        ("Testing 1 devices\n" + ILLEGAL, [("illegal_address", 2)]),
         (OPS + TABLE + ILLEGAL, [("interrupted", 3), ("illegal_address", 6)]),
         (BANNER + TABLE + BANNER + ILLEGAL, [("interrupted", 3), ("illegal_address", 5)]),
         (TABLE + "##[group]Run ./b\n" + REGISTERS, [("interrupted", 2), ("registers", 4)]),

@@ -1,5 +1,6 @@
 """What the readers of one log share: its diagnosis, its devices, the running test, and where Records go."""
 
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -84,7 +85,7 @@ class Reading:
     def end_run(self, line: int) -> None:
         """Notes that an earlier run's output has ended before this line. Its reader says if that was too soon."""
         if self.test is None:
-            self._ends.append(self._end_at(max(line - 1, 1)))
+            self._ends.append(self._end_at(line - 1))
 
     def start_run(self) -> None:
         """A tool's output begins, unless it is printed by another tool's test."""
@@ -152,7 +153,8 @@ class Reading:
 
     def cut_short(self, what: str, since_line: int, from_start: bool) -> None:
         """Its run ends inside `what`. That is a failure if its start is there; people also paste excerpts."""
-        earlier = next((end for end in self._ends if end.line >= since_line), None)
+        after = bisect_left(self._ends, since_line, key=lambda end: end.line)
+        earlier = self._ends[after] if after < len(self._ends) else None
         end = earlier or self._end_at(self.scanner.lines)
         if end.failure_line >= since_line:
             return
