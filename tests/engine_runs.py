@@ -24,6 +24,14 @@ def spawned():
     return pool
 
 
+def called(function, arguments, named):
+    try:
+        return function(*arguments, **named)
+    finally:
+        # The trial collects garbage before it measures memory, which takes long over all that the frameworks hold.
+        gc.freeze()
+
+
 def backend(name, device, options=None):
     return entry_points(group="seatrial.backends")[name].load()(Context(device, options or {}))
 

@@ -1,5 +1,5 @@
 import pytest
-from engine_runs import spawned
+from engine_runs import called, spawned
 from small_models import CONFIGS, write_folder, write_gguf
 
 
@@ -7,7 +7,7 @@ from small_models import CONFIGS, write_folder, write_gguf
 def apart(caches_of_its_own):
     """Calls a function of `engine_runs` in the frameworks' process."""
     with spawned() as pool:
-        yield lambda function, *arguments, **named: pool.submit(function, *arguments, **named).result()
+        yield lambda function, *arguments, **named: pool.submit(called, function, arguments, named).result()
 
 
 @pytest.fixture(scope="session")

@@ -70,6 +70,12 @@ def test_each_calling_convention_gets_every_token_at_its_position(apart, tmp_pat
         apart(run_program, path, [], context=40)
 
 
+def test_running_past_a_cache_of_unstated_size_is_bad_usage(apart, tmp_path):
+    apart(export_toy, tmp_path / "toy.pte", "one token")
+    with pytest.raises(UsageError, match="holds at most 16 tokens"):
+        apart(run_program, tmp_path / "toy.pte", [[1] * 17])
+
+
 def test_a_program_that_cannot_decode_is_refused_with_the_reason(apart, tmp_path):
     apart(export_toy, tmp_path / "toy.pte", "fixed length")
     with pytest.raises(UsageError, match="takes exactly 3 tokens a call"):

@@ -7,6 +7,7 @@
 | any, with no cache | every token so far `[1, n]` |
 """
 
+import re
 from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
@@ -24,6 +25,8 @@ from seatrial.core.errors import UsageError
 # The numbers of schema/scalar_type.fbs.
 INTEGERS = {3: torch.int32, 4: torch.int64}
 FLOAT_TYPES = {5: "f16", 6: "f32", 15: "bf16"}
+# What the portable index_put and ExecuTorch's update_cache say of a position past the cache.
+_PAST_THE_CACHE = re.compile(r"Index (\d+) is out of bounds .* with size \1\b|start_pos.* must be less than")
 
 # Importing this registers the kernels for attention and the cache.
 import_module("executorch.extension.llm.custom_ops.custom_ops")
@@ -63,10 +66,13 @@ class Runner(Engine):
         stated = next((name for name in ("get_max_context_len", "get_max_seq_len") if name in names), None)
         limit = self._program.load_method(stated)([])[0] if stated else None
         if (limit := limit if self._has_cache else self._piece) and limit < self._context_tokens:
-            raise UsageError(
-                f"{self._path} holds at most {limit:,} tokens, and this run needs {self._context_tokens:,}. "
-                "Lower --tokens, --text-tokens or the prompt's length, or export it with a longer context."
-            )
+            raise self._too_short(limit)
+
+    def _too_short(self, limit: int) -> UsageError:
+        return UsageError(
+            f"{self._path} holds at most {limit:,} tokens, and this run needs {self._context_tokens:,}. "
+            "Lower --tokens, --text-tokens or the prompt's length, or export it with a longer context."
+        )
 
     def profile(self, on: bool) -> Any:
         """Loads the program again with an empty cache, and returns what writes its ETDump."""
@@ -98,9 +104,15 @@ class Runner(Engine):
     def _call(self, *values: Sequence[Any]) -> torch.Tensor:
         # The runtime reads these where they are, so they must outlive the call.
         inputs = [torch.tensor(value, dtype=dtype) for value, dtype in zip(values, self._dtypes, strict=True)]
-        with _explained():
-            self._method.set_inputs(inputs)
-            self._method.execute()
+        try:
+            with _explained():
+                self._method.set_inputs(inputs)
+                self._method.execute()
+        except RuntimeError as error:
+            # transformers' exports do not state the size of their cache.
+            if (past := _PAST_THE_CACHE.search(str(error))) and int(past[1] or 0) < len(self._tokens):
+                raise self._too_short(int(past[1] or len(self._tokens) - 1)) from error
+            raise
         return self._method.get_outputs(False)[0]
 
     def logits(self) -> np.ndarray | None:

@@ -99,7 +99,7 @@ class LlamaEngine(Engine):
         self._make_context(callback)
 
     def _describe(self, on_cpu: bool) -> None:
-        placement, formats = self._placement, " and ".join(as_gguf(self._model).formats).upper()
+        placement, formats = self._placement, " and ".join(map(str.upper, as_gguf(self._model).formats))
         self.kernels = f"llama.cpp's {formats} kernels on {self._device.name}"
         if on_cpu and self._assistants and (placement.splits or 1) > 1:
             self.kernels += f", and {' and '.join(self._assistants)} for prompts"

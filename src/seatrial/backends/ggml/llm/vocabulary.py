@@ -70,7 +70,7 @@ def _translated(path: Path, size: int) -> dict[str, Any] | None:
     keys |= {"tokens": tokens, "token_type": types, "add_bos_token": bool(first)}
     config = _json_beside(path, "config.json") | ({"bos_token_id": first[0]} if first else {})
     for name in ("bos_token_id", "eos_token_id"):
-        ids = config.get(name) if isinstance(config.get(name), list) else [config.get(name)]
+        ids: Any = config.get(name) if isinstance(config.get(name), list) else [config.get(name)]
         if ids and type(ids[-1]) is int and 0 <= ids[-1] < size:
             keys[name] = ids[-1]
     return {f"tokenizer.ggml.{name}": value for name, value in keys.items()} | _chat_template(path)

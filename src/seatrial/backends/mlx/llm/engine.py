@@ -42,7 +42,7 @@ class MlxEngine(Engine):
         self._logits: Any = None
         quantised = any(format not in FLOATS for format in model.formats)
         # mlx/utils.h: MLX_ENABLE_TF32 is on by default. TF32 has f16's eleven bits.
-        factors = "f16" if dtype == "f32" and not on_host and os.environ.get("MLX_ENABLE_TF32") != "0" else dtype
+        factors: Any = "f16" if dtype == "f32" and not on_host and os.environ.get("MLX_ENABLE_TF32") != "0" else dtype
         self.numerics = Numerics(
             activations=dtype,
             operands=factors,

@@ -36,7 +36,7 @@ class TransformersEngine(Engine):
         self._logits: Tensor | None = None
         # TF32, where it is switched on, has f16's eleven bits.
         tf32 = self._device.type == "cuda" and dtype == "f32" and torch.backends.cuda.matmul.fp32_precision == "tf32"
-        factors = "f16" if tf32 else dtype
+        factors: Any = "f16" if tf32 else dtype
         # Every op stores its result in the model's dtype, and every product sums in float32.
         self.numerics = Numerics(
             activations=dtype,

@@ -15,7 +15,7 @@ _TILE_WIDTH, _INNER_TILES, _ROW_MULTIPLE = 16, (8, 4, 2), 32
 
 def tensor_of(array: np.ndarray) -> Tensor:
     """The same memory. NumPy's bf16 is unknown to PyTorch."""
-    array = np.require(array, requirements="CW")
+    array = np.require(array, requirements=["C", "W"])
     return torch.from_numpy(array.view(np.uint8)).view(getattr(torch, array.dtype.name))
 
 
