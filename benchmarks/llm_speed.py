@@ -108,16 +108,14 @@ def main() -> None:
             short["metrics"]["decode_tok_s"] / theirs,
             target,
         )
-    at_most = {
-        "its buffers, GB": (held / 1e9, 1.0),
-        "converting, GB": (short["metrics"]["convert_host_bytes"] / 1e9, 3),
-    }
+    at_most = {"its buffers, GB": (held / 1e9, 1.0)}
+    converted = short["metrics"].get("convert_host_bytes")
+    at_most |= {"converting, GB": (converted / 1e9, 3.0)} if converted else {}
     at_most |= {"device memory by the driver, GB": (counted / 1e9, 1.0)} if counted else {}
     met = {name: value >= target for name, (value, target) in at_least.items()}
     met |= {name: value <= target for name, (value, target) in at_most.items()}
     for name, (value, target) in (at_least | at_most).items():
         print(f"{name}: {value:,.2f} (target {target:,}){'' if met[name] else ' MISSED'}")
-    print("Converting is measured only if the cache did not hold the model already.")
     sys.exit(not all(met.values()))
 
 
