@@ -68,3 +68,12 @@ def test_a_finished_run_that_has_lost_results_is_refused(tmp_path):
     run.results.unlink()
     with pytest.raises(UsageError, match="cannot read"):
         list(run.records())
+
+
+def test_two_builds_of_one_runtime_both_keep_their_versions(tmp_path):
+    run = RunWriter(tmp_path / "run", {})
+    run.note_versions("ggml,lib=old", {"ggml": "0.12", "driver": "1"})
+    run.note_versions("ggml,lib=new", {"ggml": "1.0", "driver": "1"})
+    run.close()
+    expected = {"ggml": "0.12", "driver": "1", "ggml (ggml,lib=new)": "1.0"}
+    assert expected.items() <= Run(tmp_path / "run").info.versions.items()

@@ -167,6 +167,12 @@ class RunWriter(Run):
                 self._file.truncate(os.fstat(self._file.fileno()).st_size - (len(line) - len(rest)))
             raise self.write_error(error) from error
 
+    def note_versions(self, backend: str, versions: dict[str, str]) -> None:
+        """Where two builds of one runtime differ, the later one's keys carry its backend's name."""
+        known = self.info.versions
+        known |= {k if known.get(k, v) == v else f"{k} ({backend})": v for k, v in versions.items()}
+        self.save_info()
+
     def save_info(self) -> None:
         table = without_surrogates(msgspec.to_builtins(self.info))
         self._replace(self.path / "run.json", iter([msgspec.json.format(msgspec.json.encode(table)), b"\n"]))

@@ -175,8 +175,7 @@ class _Runner:
         for each, jobs in plans:
             supervisor = each.supervisor
             if supervisor.ready:
-                self.recording.run.info.versions |= supervisor.ready.versions
-                self.recording.run.save_info()
+                self.recording.run.note_versions(supervisor.spec.text, supervisor.ready.versions)
             if each.failure and (each.named or each.failure.status.failed or self.sweep.command in ("run", "devices")):
                 self._add(each.failure)
             for job in jobs:

@@ -121,7 +121,7 @@ def _started(
         if (failure := supervisor.start()) and (named or failure.status.failed):
             recording.add(failure)
         if supervisor.ready:
-            run.info.versions |= supervisor.ready.versions
+            run.note_versions(spec.text, supervisor.ready.versions)
         if named or (supervisor.ready and supervisor.ready.ops != []):
             yield supervisor
 
