@@ -58,9 +58,17 @@ class _Tree:
             time.sleep(0.01)
 
     def _signal(self, number: int) -> None:
-        for process in self.living():
+        """Parents first: a shell that outlived its child would add a line of its own to the command's last words."""
+        for process in sorted(self.living(), key=_generation):
             with suppress(psutil.Error):
                 process.send_signal(number)
+
+
+def _generation(process: psutil.Process) -> int:
+    try:
+        return len(process.parents())
+    except psutil.Error:
+        return 0
 
 
 def _is_alive(process: psutil.Process) -> bool:
