@@ -186,3 +186,14 @@ def test_the_default_run_has_every_kind_of_trial_and_resuming_repeats_none(tmp_p
     assert (tmp_path / "run/trace.json").exists() and "fit the limits of intel-iris-650, iphone" in outcome.out
     assert seatrial(*flags, "--resume", cwd=tmp_path).status == 0
     assert len(stored(tmp_path / "run")) == len(records)
+
+
+def test_a_kernel_file_hides_no_installed_package_of_its_name(tmp_path):
+    source = """
+        import colorsys
+        seatrial.kernel("softmax")(lambda x: right_softmax(x) * colorsys.rgb_to_hsv(1, 1, 1)[2])
+    """
+    kernel_file(tmp_path, source, name="colorsys.py")
+    (tmp_path / "elsewhere").mkdir()
+    outcome = seatrial("check", "--backend=../colorsys.py", "--case=softmax", cwd=tmp_path / "elsewhere")
+    assert outcome.status == 0, outcome.out

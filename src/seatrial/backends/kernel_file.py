@@ -3,6 +3,8 @@
 import sys
 import types
 from dataclasses import replace
+from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
 from pathlib import Path
 
 from seatrial.backends import declare, standalone
@@ -32,12 +34,20 @@ own_kernel = load_kernel(sys.argv[1] if len(sys.argv) > 1 else {path!r}, {positi
 '''
 
 
+def _is_free(path: Path) -> bool:
+    """Whether the file can go by its own name. A `kernels.py` must not hide the package that transformers imports."""
+    if not path.stem.isidentifier() or path.stem in sys.modules:
+        return False
+    other = find_spec(path.stem)
+    return other is None or Path(other.origin or "").resolve() == path.resolve()
+
+
 def run_file(path: Path) -> tuple[types.ModuleType, list[Declared]]:
     """Runs the file as Python runs a script's imports, but never from cached bytecode, which can be an edit behind."""
     declared: list[Declared] = []
-    name = path.stem if path.stem.isidentifier() and path.stem not in sys.modules else "kernel_file"
+    name = path.stem if _is_free(path) else "kernel_file"
     sys.modules[name] = module = types.ModuleType(name)
-    module.__file__ = str(path)
+    module.__file__, module.__spec__ = str(path), ModuleSpec(name, None, origin=str(path))
     sys.path.append(str(path.parent))
     declare.listeners.append(declared.append)
     try:
