@@ -3,6 +3,7 @@
 import csv
 import gzip
 import io
+import os
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,8 @@ from seatrial.report.findings import WIDTH, FindingsView
 from seatrial.results.folder import Run
 from seatrial.results.tally import Tally
 
-COLLECTED = Path(__file__).parents[3] / "shared" / "logs"
+# A folder of real logs, which are not ours to publish, with an index.tsv of file, outcome and first_cause.
+COLLECTED = Path(os.environ.get("SEATRIAL_COLLECTED_LOGS", ""))
 SCREEN_LINES = 30
 
 
@@ -98,8 +100,8 @@ def test_results_from_two_logs_can_be_compared(tmp_path):
 
 
 def collected_logs():
-    if not COLLECTED.is_dir():
-        return [pytest.param(None, marks=pytest.mark.skip(reason="no folder of collected logs beside the repository"))]
+    if not (COLLECTED / "index.tsv").is_file():
+        return [pytest.param(None, marks=pytest.mark.skip(reason="SEATRIAL_COLLECTED_LOGS names no folder of logs"))]
     with (COLLECTED / "index.tsv").open(newline="") as file:
         return [
             pytest.param(row, id=row["file"]) for row in csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE)

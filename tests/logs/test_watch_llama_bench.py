@@ -15,8 +15,6 @@ PREFIX = Path(os.environ.get("SEATRIAL_LLAMA_CPP") or Path(__file__).parents[2] 
 LLAMA_BENCH = PREFIX / "bin" / "llama-bench"
 WIDTH, HIDDEN, VOCABULARY = 64, 128, 256
 
-pytestmark = pytest.mark.skipif(not LLAMA_BENCH.exists(), reason="run scripts/setup-llama-cpp.sh")
-
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):

@@ -41,7 +41,8 @@ def test_dequantising_equals_the_gguf_packages(name):
 
 
 def test_affine_weights_mean_what_mlx_takes_them_for():
-    mx = pytest.importorskip("mlx.core")
+    import mlx.core as mx
+
     original = np.random.default_rng(0).standard_normal((8, 256), np.float32)
     weights = quant.quantize(original, "mlx4", 64)
     parts = map(mx.array, (weights.data.view(np.uint32), weights.scales, weights.biases))

@@ -215,6 +215,8 @@ class _Trial:
         metrics, remarks = self.metrics, speed.remarks
         if not checked:
             remarks["unchecked"] = "its logits were not checked, as there is no --reference"
+        if self.rig.device.kind == "software":
+            remarks["software"] = "on a software adapter, whose speed says nothing of any GPU"
         if self.rig.backend.context.validate:
             remarks["validated"] = "validation was on, which slows calls"
         stages = [
