@@ -11,6 +11,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from seatrial.core.errors import UsageError
+from seatrial.core.folders import cache_root
 
 Progress = Callable[[str], None]
 """Says what a long step is doing. Each call also restarts the deadline for converting."""
@@ -22,7 +23,7 @@ _SIZES = ".sizes"
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "seatrial" / "models"
+    return cache_root() / "models"
 
 
 def cached(label: str, key: object, make: Callable[[Path], None], progress: Progress) -> Path:

@@ -1,7 +1,5 @@
 """What a person sees of `trace`: progress, and at the end each trace and each failure."""
 
-from pathlib import Path
-
 from seatrial.core.record import BACKEND_UNAVAILABLE, Record
 from seatrial.report.terminal import Terminal
 from seatrial.report.timeline_text import trace_lines
@@ -9,8 +7,6 @@ from seatrial.results.tally import Tally
 
 
 class TraceView(Terminal):
-    folder = Path()
-
     def __init__(self, quiet: bool = False) -> None:
         super().__init__(quiet)
         self._lines = False

@@ -3,7 +3,7 @@
 import hashlib
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
 from functools import partial
@@ -61,8 +61,7 @@ class Sweep:
         emulated = settings.profile.name if settings.profile else None
         chosen = {"command": self.command, "backends": self.backends, "shard": self.shard} | asdict(self.selection)
         chosen |= self.generation.request() if self.generation else {}
-        files = [Path(spec.name) for spec in map(BackendSpec.parse, self.backends) if spec.is_file]
-        chosen |= {f"{path} at checksum": checksum(path) for path in files}
+        chosen |= kernel_checksums(self.backends)
         return chosen | {"seed": settings.seed, "emulate": emulated, "cold": settings.cold}
 
 
@@ -225,8 +224,13 @@ class _Runner:
             self.recording.replay(self.known.mark(record))
 
 
-def checksum(path: Path) -> str:
+def kernel_checksums(backends: Iterable[str]) -> dict[str, str]:
     """Verdicts on a kernel file say nothing of an edited one, so a run of one cannot be resumed with the other."""
+    files = [Path(spec.name) for spec in map(BackendSpec.parse, backends) if spec.is_file]
+    return {f"{path} at checksum": _checksum(path) for path in files}
+
+
+def _checksum(path: Path) -> str:
     try:
         return hashlib.sha256(path.read_bytes()).hexdigest()[:12]
     except OSError as error:

@@ -1,12 +1,13 @@
 """Keeps exported programs on disk, as exporting takes seconds and running takes microseconds."""
 
 import hashlib
-import os
 import tempfile
 from contextlib import suppress
 from pathlib import Path
 
 import msgspec
+
+from seatrial.core.folders import cache_root
 
 FORMAT = 1
 LIMIT_BYTES = 2 << 30
@@ -23,7 +24,7 @@ class Export(msgspec.Struct, kw_only=True):
 
 
 def default_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "seatrial" / "executorch"
+    return cache_root() / "executorch"
 
 
 class ExportCache:

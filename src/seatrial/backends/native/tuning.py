@@ -1,7 +1,6 @@
 """Times the variants of a kernel against each other, and remembers the winner for this device."""
 
 import hashlib
-import os
 import statistics
 from collections.abc import Mapping
 from contextlib import suppress
@@ -15,6 +14,7 @@ from seatrial.backends.native.dispatch import Dispatch
 from seatrial.backends.native.gpu import Gpu
 from seatrial.backends.native.shader import KERNELS
 from seatrial.backends.native.timing import Rotation, Stopwatch
+from seatrial.core.folders import cache_root
 
 FORMAT = 1
 _ROUNDS = 7
@@ -55,7 +55,7 @@ class CacheFile(msgspec.Struct):
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "seatrial" / "native"
+    return cache_root() / "native"
 
 
 class TuningCache:

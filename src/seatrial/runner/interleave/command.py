@@ -20,7 +20,7 @@ from seatrial.runner.protocol import Settings
 from seatrial.runner.recording import Recording
 from seatrial.runner.selection import Selection
 from seatrial.runner.supervisor import Supervisor
-from seatrial.runner.sweep import checksum
+from seatrial.runner.sweep import kernel_checksums
 
 
 def compare_backends(
@@ -45,7 +45,7 @@ def compare_backends(
         raise UsageError("these flags choose no case.")
     request = {"command": "compare", "backends": backends, "seed": settings.seed, "cold": settings.cold}
     request |= asdict(selection) | asdict(rules)
-    request |= {f"{spec.name} at checksum": checksum(Path(spec.name)) for spec in specs if spec.is_file}
+    request |= kernel_checksums(backends)
     recording = Recording(request, ChangesView(json), out=out, resume=resume, json=json)
     with recording, ExitStack() as stack:
         supervisors = [stack.enter_context(Supervisor(spec, settings, recording.run.path, until)) for spec in specs]
