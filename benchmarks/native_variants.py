@@ -20,7 +20,7 @@ from fnmatch import fnmatch
 from seatrial.backends.native.families.attention import Attention
 from seatrial.backends.native.families.flat import FlatKernel
 from seatrial.backends.native.families.linear import Linear
-from seatrial.backends.native.families.rows import RowKernel
+from seatrial.backends.native.families.rows import SPLIT, RowKernel
 from seatrial.core.profile import built_in_profiles
 
 INT8_CASES = [
@@ -49,6 +49,7 @@ FAMILIES = {
         "argmax:rows=13,cols=1/203/9001,dtype=f32",
         "top_k:rows=13,cols=60,k=4,dtype=f16",
     ],
+    (SPLIT,): ["argmax:rows=1/13,cols=1/203/140001,data=normal/masked,dtype=f32/bf16"],
     FlatKernel.variant_names: [
         *(f"{op}:rows=13,cols=203,data=wide,dtype=f16" for op in ("silu", "gelu", "swiglu", "add", "mul", "cast")),
         "rope:tokens=7,h=5,d=72,start=70000,interleaved=0/1,dtype=bf16",

@@ -210,6 +210,7 @@ def test_cuda_kernels_keep_their_streams_and_annotations_are_not_kernels():
             event("aten::empty", -5, 1, "CPU", 1),
             event("seatrial.call", 0, 100, "CPU", 1, annotation=True),
             event("cudaLaunchKernel", 5, 4, "CPU", 1),
+            event("at::cuda::spin_kernel(long)", -3, 1),
             event("gemm", 20, 30),
             event("Memcpy DtoH", 40, 30, resource=9),
         ]

@@ -20,7 +20,9 @@ def passes(record):
     return record
 
 
-@pytest.mark.parametrize(("family", "quant"), [("llama", "8da4w"), ("qwen2", "f16"), ("qwen3", "8da4w")])
+@pytest.mark.parametrize(
+    ("family", "quant"), [("llama", "8da4w"), ("qwen2", "f16"), ("qwen2", "8da4w"), ("qwen3", "8da4w")]
+)
 def test_each_architecture_is_right(rig, tmp_path, family, quant):
     record = passes(llm(rig, write_folder(tmp_path, CONFIGS[family]), quant))
     assert record.metrics["error_over_bound"] < 0.75
@@ -54,7 +56,7 @@ def test_the_variants_that_a_gpu_chooses_are_right_in_a_model(rig, monkeypatch, 
     record = passes(llm(rig, "tiny", "8da4w", prompt_tokens="70"))
     assert tiling.name in record.details["variants"].values()
     if tiling == FUSED[0]:
-        assert record.metrics["step_dispatches"] == 2 * 6 + 3
+        assert record.metrics["step_dispatches"] == 2 * 5 + 3
 
 
 def test_compiled_in_sizes_and_tuning_between_steps_leave_it_right(start, tmp_path, monkeypatch):
@@ -64,10 +66,15 @@ def test_compiled_in_sizes_and_tuning_between_steps_leave_it_right(start, tmp_pa
     monkeypatch.setattr("seatrial.backends.native.timing.FLUSH_BYTES", 1 << 20)
     monkeypatch.setattr("seatrial.backends.native.families.linear.FUSED", FUSED[:2])
     monkeypatch.setattr("seatrial.backends.native.families.linear.MATVECS", (PLAIN_MATVEC,))
-    config = WIDE | {"num_hidden_layers": 1, "intermediate_size": 4096}
-    variants = passes(llm(rig, write_folder(tmp_path, config), "8da4w", prompt="a", text_tokens=4)).details["variants"]
-    assert variants["decode gate and up"].startswith("fused")
-    assert "NORM,gate" in rig.backend.library._cache.path.read_text()
+    monkeypatch.setattr("seatrial.backends.native.families.attention.DECODE", DECODE[-1:])
+    heads = {"num_attention_heads": 128, "num_key_value_heads": 4, "head_dim": 64}
+    config = WIDE | heads | {"num_hidden_layers": 1, "intermediate_size": 4096}
+    folder = write_folder(tmp_path, config)
+    details = passes(llm(rig, folder, "8da4w", prompt="a", text_tokens=4, context=64)).details
+    assert details["variants"]["decode gate and up"].startswith("fused") and not details["set_aside"]
+    assert all(kind in rig.backend.library._cache.path.read_text() for kind in ("NORM,gate", "NORM,heads", "cached"))
+    fixed = {shader.template for shader in gpu._pipelines if shader.fixed}
+    assert fixed >= {"matvec", "attention"}
 
 
 def test_queueing_ahead_changes_no_token(start, rig):
@@ -79,6 +86,7 @@ def test_queueing_ahead_changes_no_token(start, rig):
 def test_it_runs_with_no_optional_feature_under_a_profile(start):
     record = passes(llm(start(profile=load_profile("webgpu-default"), without="all"), "tiny", "8da4w"))
     assert record.details["variants"]["decode qkv"] == "matvec-plain"
+    assert "decode rope and cache" in record.details["variants"]
 
 
 def test_matrices_over_the_buffer_limit_are_split_and_a_model_over_the_working_set_is_skipped(start, tmp_path):
@@ -96,7 +104,7 @@ def test_the_footprint_is_what_it_allocates_and_closing_frees_it(rig):
 
 
 def test_a_fused_kernel_that_is_wrong_is_set_aside(start, plant):
-    plant("+ residual[at]", "- residual[at]", lambda shader: shader.constants.get("LANES") == 8)
+    plant("value + early", "value - early", lambda shader: shader.constants.get("LANES") == 8)
     record = llm(start(), "tiny", "8da4w")
     assert record.status == "pass", record.message
     assert "failed its self-test" in record.details["set_aside"]["decode down"]["matvec-64-l8-r2-u1"]

@@ -12,7 +12,7 @@ from seatrial.backends.native.families.attention import Attention
 from seatrial.backends.native.families.elementwise import Elementwise, Rope, frequency_table
 from seatrial.backends.native.families.flat import FlatKernel
 from seatrial.backends.native.families.linear import Linear
-from seatrial.backends.native.families.rows import RowKernel
+from seatrial.backends.native.families.rows import SPLIT, RowKernel
 from seatrial.backends.native.operations import OPERATIONS
 from seatrial.backends.native.tensor import Tensor
 from seatrial.core.dtypes import NUMPY, bits_of
@@ -50,6 +50,7 @@ VARIANTS = {
     **dict.fromkeys(Linear.variant_names, INT8),
     **dict.fromkeys(Attention.variant_names, ATTENTION),
     **dict.fromkeys(RowKernel.variant_names, SOFTMAX),
+    SPLIT: "argmax:rows=3,cols=140001,data=masked,dtype=bf16",
     **dict.fromkeys(FlatKernel.variant_names, "silu:rows=13,cols=203,dtype=f32"),
 }
 

@@ -1,20 +1,34 @@
 """Binds a kernel to its buffers and sizes, and sends lists of such dispatches to the queue."""
 
 import copy
+import ctypes
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import wgpu
-from wgpu.backends.wgpu_native import ffi, lib
+from wgpu.backends.wgpu_native import ffi, lib_path
 
 from seatrial.backends.native.gpu import Buffer, Gpu
 from seatrial.backends.native.shader import Shader, ceil_div, with_fixed_sizes
 from seatrial.core.errors import Unsupported
 
-# Looking these up through cffi at each call takes a third of the time of recording a dispatch.
-_set_pipeline, _set_group = lib.wgpuComputePassEncoderSetPipeline, lib.wgpuComputePassEncoderSetBindGroup
-_set_immediates, _dispatch = lib.wgpuComputePassEncoderSetImmediates, lib.wgpuComputePassEncoderDispatchWorkgroups
-_NULL = ffi.NULL
+# Recording is most of the host's time in decoding. ctypes, keeping the GIL, takes half the time of wgpu's own cffi.
+_LIBRARY = ctypes.PyDLL(lib_path)
+
+
+def _pass_call(name: str) -> Any:
+    function = getattr(_LIBRARY, f"wgpuComputePassEncoder{name}")
+    function.restype = None
+    return function
+
+
+_set_pipeline, _set_group, _set_immediates, _dispatch = map(
+    _pass_call, ("SetPipeline", "SetBindGroup", "SetImmediates", "DispatchWorkgroups")
+)
+
+
+def _pointer(wgpu_object: Any) -> Any:
+    return ctypes.c_void_p.from_param(int(ffi.cast("uintptr_t", wgpu_object._internal)))
 
 
 def fold(workgroups: int, limit: int) -> tuple[int, int, int]:
@@ -48,8 +62,8 @@ class Dispatch:
             handles.append(gpu.device.create_buffer_with_data(data=self._params, usage=wgpu.BufferUsage.UNIFORM))
         entries = [{"binding": index, "resource": {"buffer": handle}} for index, handle in enumerate(handles)]
         self._group = gpu.device.create_bind_group(layout=self._pipeline.layout, entries=entries)
-        immediates = ffi.from_buffer(self._params) if shader.immediate_bytes else None
-        self._launch = self._pipeline.handle._internal, self._group._internal, immediates, *self.grid
+        immediates = (self._params, ctypes.c_size_t(len(self._params))) if shader.immediate_bytes else None
+        self.launch = _pointer(self._pipeline.handle), _pointer(self._group), immediates, *self.grid
 
     def fixed_shader(self) -> Shader:
         return with_fixed_sizes(self.shader, self._params, self.grid[1:] != (1, 1))
@@ -67,22 +81,24 @@ class Dispatch:
         moved._bind(gpu, self.shader)
         return moved
 
-    def record(self, compute_pass: Any) -> None:
-        """Calls the C library directly, at a fraction of the wrapper's cost. Errors surface when the encoder ends."""
-        pipeline, group, immediates, x, y, z = self._launch
-        _set_pipeline(compute_pass, pipeline)
-        _set_group(compute_pass, 0, group, 0, _NULL)
-        if immediates is not None:
-            _set_immediates(compute_pass, 0, immediates, len(immediates))
-        _dispatch(compute_pass, x, y, z)
+
+def record(compute_pass: Any, dispatches: Iterable[Dispatch]) -> None:
+    """Calls wgpu's C library directly. Errors surface when the encoder ends."""
+    handle = _pointer(compute_pass)
+    for dispatch in dispatches:
+        pipeline, group, immediates, x, y, z = dispatch.launch
+        _set_pipeline(handle, pipeline)
+        # The count of dynamic offsets is a size_t, which None fills with zeros as it does their pointer.
+        _set_group(handle, 0, group, None, None)
+        if immediates:
+            _set_immediates(handle, 0, *immediates)
+        _dispatch(handle, x, y, z)
 
 
 def record_pass(encoder: Any, dispatches: Iterable[Dispatch], timestamps: Mapping[str, Any] | None = None) -> None:
     """wgpu puts a barrier between two dispatches of a pass wherever one writes a buffer that the other uses."""
     compute_pass = encoder.begin_compute_pass(timestamp_writes=timestamps)
-    handle = compute_pass._internal
-    for dispatch in dispatches:
-        dispatch.record(handle)
+    record(compute_pass, dispatches)
     compute_pass.end()
 
 

@@ -16,6 +16,9 @@ from seatrial.backends.native.tensor import Tensor
 from seatrial.backends.native.weights import Weights
 from seatrial.core.dtypes import NUMPY
 
+LARGEST_TWIN = 1 << 22
+"""Elements of a KV cache. Testing a pipeline whose sizes are fixed takes a copy of it, on the host too."""
+
 
 @dataclass(frozen=True)
 class Variant:
@@ -99,8 +102,8 @@ class Kernel(ABC):
     def sample(self, sampler: Sampler) -> Sample:
         """A problem with tails on every axis that this one's variants can run, so the same pipelines are tested."""
 
-    def twin(self, sampler: Sampler) -> tuple["Kernel", Tensor]:
-        """The same sizes with random inputs, and its result. A family whose variants fix their sizes needs it."""
+    def twin(self, sampler: Sampler) -> tuple["Kernel", list[Tensor]]:
+        """The same sizes with random inputs, and its results. A family whose variants fix their sizes needs it."""
         raise NotImplementedError
 
     def shape_class(self) -> tuple[Any, ...] | None:

@@ -91,14 +91,17 @@ class Library:
             return fault
         sample, expected = kernel.sample(Sampler(self.gpu))
         submit(self.gpu, sample.dispatches(self.gpu, variant))
-        return next(filter(None, (self._mismatch(tensor, right) for tensor, right in expected.items())), None)
+        return self._any_mismatch(expected, roundings=1)
 
-    def _mismatch(self, tensor: Tensor, right: np.ndarray, roundings: int = 1) -> str | None:
+    def _any_mismatch(self, expected: dict[Tensor, np.ndarray], roundings: int) -> str | None:
+        return next(filter(None, (self._mismatch(*pair, roundings) for pair in expected.items())), None)
+
+    def _mismatch(self, tensor: Tensor, right: np.ndarray, roundings: int) -> str | None:
         found, finite = tensor.download(self.gpu).astype(np.float64), np.isfinite(right)
         right = np.where(finite, right, 0.0)
         bound = 0.0
         if tensor.dtype != "i32":
-            spread = np.sqrt(np.mean(np.square(right)))
+            spread = np.sqrt(np.square(right).sum() / max(np.count_nonzero(finite), 1))
             bound = roundings * 2.0 ** -BITS[tensor.dtype] * np.abs(right) + _SELF_TEST_ERROR * spread
         wrong = np.count_nonzero(np.where(finite, ~(np.abs(found - right) <= bound), np.isfinite(found)))
         return f"failed its self-test: {wrong:,} of {right.size:,} results are wrong" if wrong else None
@@ -117,13 +120,14 @@ class Library:
         return [dispatch.with_fixed_sizes(self.gpu) for dispatch in general]
 
     def _disagreement(self, kernel: Kernel, variant: Variant) -> str | None:
-        twin, result = kernel.twin(Sampler(self.gpu))
+        twin, results = kernel.twin(Sampler(self.gpu))
         general = twin.dispatches(self.gpu, variant)
         submit(self.gpu, general)
-        right = result.download(self.gpu).astype(np.float64)
-        result.poison(self.gpu)
+        expected = {result: result.download(self.gpu).astype(np.float64) for result in results}
+        for result in results:
+            result.poison(self.gpu)
         submit(self.gpu, [dispatch.with_fixed_sizes(self.gpu) for dispatch in general])
-        return self._mismatch(result, right, roundings=2)
+        return self._any_mismatch(expected, roundings=2)
 
     def _tuned(self, kernel: Kernel, variants: list[Variant], set_aside: dict[str, str]) -> Variant | None:
         shape_class = kernel.shape_class()

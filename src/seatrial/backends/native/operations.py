@@ -27,7 +27,7 @@ WEIGHT_ARGUMENTS = {
     "gather": (0,),
 }
 """The arguments that are uploaded as Weights, and so may be larger than a buffer."""
-VARIANT_NAMES = (*Linear.variant_names, *Attention.variant_names, *Normalize.variant_names, *Rope.variant_names)
+VARIANT_NAMES = (*Linear.variant_names, *Attention.variant_names, *Largest.variant_names, *Rope.variant_names)
 
 
 class Workspace:

@@ -2,22 +2,23 @@
 
 A pass for each dispatch, stamped at both ends, would add the cost of starting and draining a pass to every kernel.
 Instead the pass stays whole, and a stamp is written where wgpu puts a barrier anyway. What a stamp itself costs is
-measured on stamps with nothing between them, and is drawn as a gap. Apple's GPUs can stamp only the ends of a pass:
+measured on a chain of empty dispatches, and is drawn as a gap. Apple's GPUs can stamp only the ends of a pass:
 there each dispatch has its own, and only its end is stamped, as their beginnings overlap.
 """
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
 from wgpu.backends.wgpu_native import lib
 
-from seatrial.backends.native.dispatch import Dispatch, record_pass
-from seatrial.backends.native.gpu import Gpu
+from seatrial.backends.native.dispatch import Dispatch, record, record_pass
+from seatrial.backends.native.gpu import Buffer, Gpu
 from seatrial.backends.native.shader import ceil_div
-from seatrial.backends.native.timing import read_timestamps_us
+from seatrial.backends.native.timing import read_timestamps_us, stream
 from seatrial.backends.tracing import CALL, Tracer, Watch, Work
 from seatrial.core.errors import Unsupported
 from seatrial.core.timeline import Span, Timeline
@@ -28,7 +29,7 @@ INSIDE_PASSES = "timestamp-query-inside-passes"
 _MOST_STAMPS = 4096
 # On Metal each pass takes command buffers, of which a queue has a fixed number.
 _MOST_PASSES = 512
-_BARE_STAMPS = 32
+_CHAIN, _CHAIN_RUNS = 33, 3
 _BEGINNING, _END = "beginning_of_pass_write_index", "end_of_pass_write_index"
 
 
@@ -59,7 +60,7 @@ class NativeTracer(Tracer):
     def _stamping(self, now: Watch, each: bool) -> Iterator[list[_Pass]]:
         passes: list[_Pass] = []
 
-        def record(encoder: Any, dispatches: Sequence[Dispatch]) -> None:
+        def stamped(encoder: Any, dispatches: Sequence[Dispatch]) -> None:
             if not (dispatches := list(dispatches)):
                 return
             began = now()
@@ -70,7 +71,7 @@ class NativeTracer(Tracer):
             (self._record_one_pass if self.inside_passes else self._record_passes)(encoder, groups, queries)
             passes.append(_Pass(groups, queries, (began, now())))
 
-        self._gpu.recorder = record
+        self._gpu.recorder = stamped
         try:
             yield passes
         finally:
@@ -85,8 +86,7 @@ class NativeTracer(Tracer):
         for index, group in enumerate(groups):
             if index:
                 lib.wgpuComputePassEncoderWriteTimestamp(compute_pass._internal, queries._internal, index)
-            for dispatch in group:
-                dispatch.record(compute_pass._internal)
+            record(compute_pass, group)
         compute_pass.end()
 
     @staticmethod
@@ -102,14 +102,22 @@ class NativeTracer(Tracer):
             ordered.append([reached := max(reached, stamp) for stamp in each])
         return ordered
 
+    @cached_property
+    def _chain(self) -> list[Dispatch]:
+        """Dispatches that do next to nothing, each waiting for the one before."""
+        x, y = (Buffer(self._gpu, 16, "timing a stamp") for _ in "xy")
+        return [stream(self._gpu, x, y)] * _CHAIN
+
     def _stamp_us(self) -> float:
-        """The cost of a stamp that waits for nothing. It is the least of four means, as a clock can tick coarsely."""
-        queries = self._gpu.device.create_query_set(type="timestamp", count=4 * _BARE_STAMPS + 1)
-        encoder = self._gpu.device.create_command_encoder()
-        self._record_one_pass(encoder, [[]] * (4 * _BARE_STAMPS), queries)
+        """What a stamp adds between two dispatches. On an H200 that is three times what it costs between two stamps."""
+        encoder, query_sets = self._gpu.device.create_command_encoder(), []
+        for groups in ([self._chain], [[dispatch] for dispatch in self._chain]) * _CHAIN_RUNS:
+            queries = self._gpu.device.create_query_set(type="timestamp", count=len(groups) + 1)
+            self._record_one_pass(encoder, groups, queries)
+            query_sets.append((queries, len(groups) + 1))
         self._gpu.device.queue.submit([encoder.finish()])
-        (stamps,) = read_timestamps_us(self._gpu, [(queries, 4 * _BARE_STAMPS + 1)])
-        return max(min(end - start for start, end in pairwise(stamps[::_BARE_STAMPS])), 0) / _BARE_STAMPS
+        took = [stamps[-1] - stamps[0] for stamps in read_timestamps_us(self._gpu, query_sets)]
+        return max(min(took[1::2]) - min(took[::2]), 0) / (_CHAIN - 1)
 
     def device_us(self, work: Work) -> float | None:
         if not self._stamps:

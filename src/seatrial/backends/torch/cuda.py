@@ -11,7 +11,7 @@ from seatrial.backends.base import Context, Device, Feature
 from seatrial.backends.torch import cupti
 from seatrial.backends.torch.backend import TorchBackend, TorchCall
 from seatrial.backends.torch.tracing import CudaTracer
-from seatrial.backends.tracing import Tracer
+from seatrial.backends.tracing import Tracer, Work
 from seatrial.core.arithmetic import Arithmetic
 from seatrial.core.case import Case
 from seatrial.core.errors import Unsupported
@@ -32,6 +32,32 @@ _THROTTLE_REASONS = {
 def _hold(seconds: float) -> None:
     """Keeps the stream busy, so that what is queued meanwhile runs back to back whatever the host's speed."""
     torch.cuda._sleep(int(min(seconds, _LONGEST_HOLD_SECONDS) * _CYCLES_PER_SECOND))
+
+
+class _StepClock:
+    """Events around what an engine queues for one `feed`. The host's time to wake for the token is left out."""
+
+    def __init__(self, engine: Any) -> None:
+        self._engine = engine
+        self._host_seconds = _LONGEST_HOLD_SECONDS
+
+    def __call__(self, work: Work) -> float:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+
+        def queued() -> None:
+            end.record()
+            self._host_seconds = time.perf_counter() - began
+
+        usual, self._engine.on_queued = self._engine.on_queued, queued
+        _hold(self._host_seconds * 1.5)
+        began = time.perf_counter()
+        start.record()
+        try:
+            work()
+        finally:
+            self._engine.on_queued = usual
+        end.synchronize()
+        return start.elapsed_time(end) * 1e3
 
 
 class CudaCall(TorchCall):
@@ -90,7 +116,7 @@ class CudaCall(TorchCall):
         return (self._time_kernels if self.backend.has_cupti else self._time_events)(calls, flush)
 
     def tracer(self) -> Tracer:
-        return CudaTracer(lambda: self._time_events(1, None)[0])
+        return CudaTracer(lambda work: self._time_events(1, None)[0])
 
     def release_clock(self) -> None:
         if self.backend.has_cupti:
@@ -205,8 +231,8 @@ class CudaBackend(TorchBackend):
     def wait(self, results: Any) -> None:
         torch.cuda.synchronize()
 
-    def tracer(self) -> Tracer:
-        return CudaTracer()
+    def engine_tracer(self, engine: Any) -> Tracer:
+        return CudaTracer(_StepClock(engine))
 
     def healthy(self) -> bool:
         try:

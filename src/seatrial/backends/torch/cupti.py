@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 # The kernel behind `torch.cuda._sleep`. No op launches it, so it can mark where a call begins and ends.
-_MARKER = "spin_kernel"
+MARKER = "spin_kernel"
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ def between_marks(activities: list[Activity]) -> list[list[Activity]]:
     """What ran after each mark and before the next."""
     stretches: list[list[Activity]] = []
     for activity in activities:
-        if _MARKER in activity.name:
+        if MARKER in activity.name:
             stretches.append([])
         elif stretches:
             stretches[-1].append(activity)

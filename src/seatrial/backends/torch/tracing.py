@@ -10,14 +10,13 @@ from typing import Any
 
 import torch
 
-from seatrial.backends.tracing import CALL, Tracer, Watch, Work
+from seatrial.backends.torch import cupti
+from seatrial.backends.tracing import CALL, Tracer, Work
 from seatrial.backends.tracing_metal import not_enabled
 from seatrial.core.timeline import Span, Timeline, nested
 
 _MARKER = "seatrial.call"
 _NO_WORK = ("empty", "new_empty", "resize_", "resolve_", "_unsafe_view", "detach_", "as_strided_", "result_type")
-_CYCLES_PER_US = 2000
-_LONGEST_HOLD_US = 100_000
 
 
 @cache
@@ -64,12 +63,15 @@ class TorchTracer(Tracer):
         ]
         return timeline
 
+    def _lead_in(self) -> None:
+        """A profile's first events pay for its buffers."""
+        torch.empty(0)
+
     def _profiled(self, work: Work) -> Timeline:
         profile = torch.autograd.profiler.profile(use_device=self._device, use_kineto=True)
         with profile:
-            # A profile's first events pay for its buffers.
             with torch.autograd.profiler.record_function("seatrial.lead_in"):
-                torch.empty(0)
+                self._lead_in()
             with torch.autograd.profiler.record_function(_MARKER):
                 work()
         return timeline_of(profile.kineto_results.events())
@@ -82,7 +84,7 @@ def timeline_of(events: list[Any]) -> Timeline:
     for event in events:
         span = Span(event.name(), (event.start_ns() - call.start_ns()) / 1e3, event.duration_ns() / 1e3)
         if event.device_type() != on_cpu:
-            if not event.is_user_annotation():
+            if not event.is_user_annotation() and cupti.MARKER not in span.name:
                 timeline.kernels.append(replace(span, lane=f"stream {event.device_resource_id()}"))
         elif 0 <= span.start_us < timeline.wall_us and span.duration_us > 0:
             lane = threads.setdefault(event.device_resource_id(), f"thread {len(threads) + 1}")
@@ -94,28 +96,16 @@ class CudaTracer(TorchTracer):
     clock = "cuda_events"
     _device = "cuda"
 
-    def __init__(self, own_clock: Callable[[], float] | None = None) -> None:
-        """`own_clock` makes and times a call that can be launched without waiting for it."""
-        self._own_clock = own_clock
-        self._hold_us = 0.0
+    def __init__(self, timed: Callable[[Work], float]) -> None:
+        """`timed` makes one call between two events, which owe nothing to the profiler."""
+        self._timed = timed
 
     def device_us(self, work: Work) -> float:
-        """Events, which owe nothing to the profiler. The stream is held for as long as the host takes to fill it.
+        return self._timed(work)
 
-        The second event follows the call's own wait, so this is too high by the time that the host takes to wake.
-        The first call is not held: it shows how long that must be.
-        """
-        if self._own_clock:
-            return self._own_clock()
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        torch.cuda._sleep(int(self._hold_us * _CYCLES_PER_US))
-        now = Watch()
-        start.record()
-        work()
-        end.record()
-        end.synchronize()
-        self._hold_us = self._hold_us or min(1.2 * now(), _LONGEST_HOLD_US)
-        return start.elapsed_time(end) * 1e3
+    def _lead_in(self) -> None:
+        cupti.mark()
+        torch.cuda.synchronize()
 
     def trace(self, work: Work) -> Timeline:
         timeline = self._profiled(work)

@@ -83,7 +83,7 @@ def judge_variant(variant: Variant, profile: Profile) -> Record:
     return max(records, key=lambda r: (_BEST_FIRST.index(r.status), r.metrics["thread_array_bytes"]))
 
 
-def _decoder_kernels(case: Case) -> list[Kernel]:
+def _decoder_kernels(case: Case, device: Capabilities) -> list[Kernel]:
     """A step of a whole model fuses what the ops do apart, and so binds more buffers than any of them."""
     model, kernels = open_model("tiny", "8da4w"), []
     model = dataclasses.replace(model, architecture=dataclasses.replace(model.architecture, layers=1))
@@ -93,17 +93,17 @@ def _decoder_kernels(case: Case) -> list[Kernel]:
         return Choice(kernel.name, "", "", [])
 
     gpu: Any = _Nothing()
-    gpu.capabilities = capabilities_of(load_profile("webgpu-default"))
+    gpu.capabilities = device
     library: Any = SimpleNamespace(gpu=gpu, choose=choose)
     Decoder(library, model, _DECODER_CONTEXT).step(case["tokens"], _DECODER_CONTEXT)
     return kernels
 
 
-def _problems(cases: list[str]) -> Iterator[tuple[Case, Kernel | None, str]]:
+def _problems(cases: list[str], device: Capabilities) -> Iterator[tuple[Case, Kernel | None, str]]:
     """Each kernel of each case, with a name that no other of that case has."""
     for text in cases:
         if text in DECODER_STEPS:
-            kernels = _decoder_kernels(case := Case(text, "decoder", {"tokens": DECODER_STEPS[text]}))
+            kernels = _decoder_kernels(case := Case(text, "decoder", {"tokens": DECODER_STEPS[text]}), device)
         else:
             kernels = kernels_of(case) if (case := parse_case(text)).op in OPERATIONS else []
         if not kernels:
@@ -116,7 +116,7 @@ def variants(rig: Rig, cases: list[str], profile: Any) -> list[Record]:
     """Every variant, in the order in which `native` tries them."""
     profile, found = convert(profile, Profile), []
     device = capabilities_of(profile)
-    for case, kernel, name in _problems(cases):
+    for case, kernel, name in _problems(cases, device):
         if kernel is None:
             found.append(outcome(Status.UNSUPPORTED, None, f"native has no {case.op}", op=case.op, case=case.id))
             continue
@@ -133,13 +133,13 @@ def variants(rig: Rig, cases: list[str], profile: Any) -> list[Record]:
 
 def families(rig: Rig, cases: list[str], profiles: list[Any]) -> list[Record]:
     """One Record for each family and target: that of the kernel whose best variant fares worst."""
-    by_family: dict[str, list[tuple[Case, Kernel]]] = defaultdict(list)
-    for case, kernel, _ in _problems(cases):
-        if kernel:
-            by_family[type(kernel).__module__.rpartition(".")[2]].append((case, kernel))
     found = []
     for profile in convert(profiles, list[Profile]):
         device = capabilities_of(profile)
+        by_family: dict[str, list[tuple[Case, Kernel]]] = defaultdict(list)
+        for case, kernel, _ in _problems(cases, device):
+            if kernel:
+                by_family[type(kernel).__module__.rpartition(".")[2]].append((case, kernel))
         for family, problems in by_family.items():
             bests = [(case, *_best(kernel, device, profile)) for case, kernel in problems]
             case, variant, record, _ = max(bests, key=lambda best: _BEST_FIRST.index(best[2].status))

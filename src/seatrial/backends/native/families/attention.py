@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from seatrial.backends.native.capabilities import Capabilities
 from seatrial.backends.native.dispatch import Dispatch
 from seatrial.backends.native.gpu import Buffer, Gpu
-from seatrial.backends.native.kernel import Kernel, Sample, Sampler, Variant, preferring, scratch_buffer
+from seatrial.backends.native.kernel import LARGEST_TWIN, Kernel, Sample, Sampler, Variant, preferring, scratch_buffer
 from seatrial.backends.native.shader import ceil_div, power_of_two
 from seatrial.backends.native.tensor import OCT, Tensor
 
@@ -145,7 +145,9 @@ class Attention(Kernel):
             "attention_merge", Y=self.y.dtype, THREADS=64, LANES=32, SHUFFLE=device.shuffle_width(32, True)
         )
         contender = self._rows <= 4 * _FEW_ROWS and (tiling != WHOLE_DECODE or self._keys <= 4 * _SHORT_CACHE)
-        return Variant(tiling.name, (main, merge), contender, tiling.workgroups)
+        decodes_a_model = self.position is not None and self.q.shape[0] == 1 and self.shape_class() is not None
+        fix_sizes = decodes_a_model and not device.software and math.prod(self.k.shape) <= LARGEST_TWIN
+        return Variant(tiling.name, (main, merge), contender, tiling.workgroups, fix_sizes)
 
     def _mask_strides(self) -> dict[str, int]:
         """Zero along each axis that the mask broadcasts."""
@@ -200,6 +202,12 @@ class Attention(Kernel):
         merge, items = variant.shaders[1], q.rows * q.octs
         workgroups = ceil_div(items, merge["THREADS"] // merge["LANES"])
         return [attend, Dispatch(gpu, merge, workgroups, buffers, items=items, splits=splits, octs=q.octs)]
+
+    def twin(self, sampler: Sampler) -> tuple[Kernel, list[Tensor]]:
+        q, k, v = (sampler.random(tensor, *tensor.shape)[0] for tensor in (self.q, self.k, self.v))
+        y = sampler.result(self.y, *self.y.shape)
+        position = self.position and sampler.tensor(self.position, np.array([max(self._keys - 3, 0)]))
+        return replace(self, q=q, k=k, v=v, y=y, position=position), [y]
 
     def sample(self, sampler: Sampler) -> Sample:
         queries, keys, d = 3, 301, self.q.cols

@@ -7,9 +7,12 @@ import numpy as np
 
 from seatrial.backends.native.dispatch import Dispatch
 from seatrial.backends.native.families.flat import FlatKernel
-from seatrial.backends.native.gpu import Gpu
+from seatrial.backends.native.gpu import Buffer, Gpu
 from seatrial.backends.native.kernel import Sample, Sampler, Variant
 from seatrial.backends.native.tensor import Tensor
+
+_HEADS, _KEY_HEADS, _D = 4, 2, 24
+SAMPLE_COLUMNS = (_HEADS + 2 * _KEY_HEADS) * _D
 
 
 def turns_of(frequencies: np.ndarray, length: int) -> np.ndarray:
@@ -19,47 +22,78 @@ def turns_of(frequencies: np.ndarray, length: int) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Heads(FlatKernel):
-    """kernels/heads.wgsl gives the layouts. `position` holds the first token's place in the cache."""
+class Placement:
+    """kernels/placement.wgsl gives the layouts. `position` holds the first token's place in the cache."""
 
-    x: Tensor
     position: Tensor
     turns: Tensor
-    q: Tensor
     k: Tensor
     v: Tensor
     bias: Tensor | None = None
+
+    @property
+    def constants(self) -> dict[str, Any]:
+        return {"BIAS": self.bias is not None}
+
+    @property
+    def buffers(self) -> dict[str, Buffer]:
+        return {name: tensor.buffer for name, tensor in vars(self).items() if tensor}
+
+    def params(self, q: Tensor) -> dict[str, int]:
+        key_heads, length, d = self.k.shape[-3:]
+        return {"heads": q.cols // d, "key_heads": key_heads, "pairs": d // 2, "length": length}
+
+    def twin(self, sampler: Sampler) -> "Placement":
+        return replace(self, k=sampler.result(self.k, *self.k.shape), v=sampler.result(self.v, *self.v.shape))
+
+    def sample(
+        self, sampler: Sampler, product: np.ndarray, gains: np.ndarray | None = None, eps: float = 0.0
+    ) -> tuple["Placement", Tensor, dict[Tensor, np.ndarray]]:
+        """For a product of SAMPLE_COLUMNS: a small placement, its q, and the right values of q and the caches."""
+        tokens, first, length, turning = len(product), 5, 13, _HEADS + _KEY_HEADS
+        bias, offsets = sampler.random(self.turns, SAMPLE_COLUMNS)
+        (k, keys), (v, kept) = (sampler.random(self.k, _KEY_HEADS, length, _D) for _ in "kv")
+        heads = (product + offsets if self.bias else product).reshape(tokens, -1, _D)
+        right = np.ascontiguousarray(heads[:, :turning])
+        if gains is not None:
+            right *= np.repeat(gains, (_HEADS, _KEY_HEADS), 0) / np.sqrt(np.square(right).mean(-1, keepdims=True) + eps)
+        frequencies = 0.7 ** np.arange(_D // 2)
+        right = (right.view(complex) * np.exp(1j * np.outer(first + np.arange(tokens), frequencies))[:, None]).view(
+            float
+        )
+        keys[:, first : first + tokens] = right[:, _HEADS:].swapaxes(0, 1)
+        kept[:, first : first + tokens] = heads[:, turning:].swapaxes(0, 1)
+        position = sampler.tensor(self.position, np.array([first]))
+        sample = Placement(
+            position, sampler.tensor(self.turns, turns_of(frequencies, length)), k, v, self.bias and bias
+        )
+        q = sampler.result(self.turns, tokens, _HEADS * _D)
+        return sample, q, {q: right[:, :_HEADS].reshape(tokens, -1), k: keys, v: kept}
+
+
+@dataclass(frozen=True)
+class Heads(FlatKernel):
+    """For where the product cannot place its own results: a norm needs the whole head."""
+
+    x: Tensor
+    placement: Placement
+    q: Tensor
     gains: Tensor | None = None
     eps: float = 0.0
 
     name = template = "heads"
 
     def constants(self) -> dict[str, Any]:
-        return {"BIAS": self.bias is not None, "NORM": self.gains is not None}
+        return self.placement.constants | {"NORM": self.gains is not None}
 
     def dispatches(self, gpu: Gpu, variant: Variant) -> list[Dispatch]:
-        buffers = {name: tensor.buffer for name, tensor in vars(self).items() if isinstance(tensor, Tensor)}
-        key_heads, length, d = self.k.shape[-3:]
-        params = {"heads": self.q.shape[1], "key_heads": key_heads, "quads": d // 4, "length": length, "eps": self.eps}
-        return [self.dispatch(gpu, variant, self.x.rows * self.x.cols // 4, buffers, **params)]
+        tensors = {"x": self.x, "y": self.q, "gains": self.gains}
+        buffers = self.placement.buffers | {name: tensor.buffer for name, tensor in tensors.items() if tensor}
+        pairs = self.x.rows * self.x.cols // 2
+        return [self.dispatch(gpu, variant, pairs, buffers, eps=self.eps, **self.placement.params(self.q))]
 
     def sample(self, sampler: Sampler) -> Sample:
-        tokens, first, length, d = 3, 5, 9, 40
-        x, values = sampler.random(self.x, tokens, 8 * d)
-        bias, offsets = sampler.random(self.x, 8 * d)
-        gains, factors = sampler.random(self.x, 2, d)
-        (k, keys), (v, kept) = (sampler.random(self.k, 2, length, d) for _ in "kv")
-        frequencies = 0.7 ** np.arange(d // 2)
-        heads = (values + offsets if self.bias else values).reshape(tokens, 8, d)
-        turning = heads[:, :6]
-        if self.gains:
-            turning = turning / np.sqrt(np.square(turning).mean(-1, keepdims=True) + 0.25) * factors[[0] * 4 + [1] * 2]
-        angles = np.outer(first + np.arange(tokens), frequencies)[:, None]
-        turned = (turning[..., : d // 2] + 1j * turning[..., d // 2 :]) * np.exp(1j * angles)
-        right = np.concatenate([turned.real, turned.imag], axis=-1)
-        keys[:, first : first + tokens] = right[:, 4:].swapaxes(0, 1)
-        kept[:, first : first + tokens] = heads[:, 6:].swapaxes(0, 1)
-        position, turns = sampler.tensor(self.position, np.array([first])), turns_of(frequencies, length)
-        sample = Heads(x, position, sampler.tensor(self.turns, turns), sampler.result(self.q, tokens, 4, d), k, v)
-        sample = replace(sample, bias=self.bias and bias, gains=self.gains and gains, eps=0.25)
-        return sample, {sample.q: right[:, :4], k: keys, v: kept}
+        x, values = sampler.random(self.x, 3, SAMPLE_COLUMNS)
+        gains, factors = sampler.random(self.x, 2, _D)
+        placement, q, right = self.placement.sample(sampler, values, factors if self.gains else None, 0.25)
+        return Heads(x, placement, q, self.gains and gains, 0.25), right

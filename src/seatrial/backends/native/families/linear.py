@@ -1,5 +1,6 @@
 """`x @ w.T` in every weight format: for one matrix, for a batch of them, and for experts chosen by id."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -8,8 +9,9 @@ import numpy as np
 
 from seatrial.backends.native.capabilities import Capabilities
 from seatrial.backends.native.dispatch import Dispatch
+from seatrial.backends.native.families.heads import SAMPLE_COLUMNS, Placement
 from seatrial.backends.native.gpu import Buffer, Gpu
-from seatrial.backends.native.kernel import Kernel, Sample, Sampler, Variant, preferring, scratch_buffer
+from seatrial.backends.native.kernel import LARGEST_TWIN, Kernel, Sample, Sampler, Variant, preferring, scratch_buffer
 from seatrial.backends.native.shader import Shader, ceil_div, power_of_two
 from seatrial.backends.native.tensor import Tensor
 from seatrial.backends.native.weights import Weights
@@ -79,8 +81,8 @@ class Linear(Kernel):
     """Each row of `y` is a slot. With `ids` a slot's id names its matrix, and without them the matrices take equal
     runs of slots. If `x` has fewer rows than `y`, each serves a run of slots.
 
-    A decoder fuses its neighbours in, on f32 tensors: a `norm` of x (8da4w alone), and either a `residual` to add
-    or, with `gated`, the SwiGLU of each two results.
+    A decoder fuses its neighbours in, on f32 tensors: a `norm` of x (8da4w alone), and one of a `residual` to add,
+    the SwiGLU of each two results (`gated`), and a `placement` of them, after which y holds the queries alone.
     """
 
     x: Tensor
@@ -90,6 +92,7 @@ class Linear(Kernel):
     norm: Norm | None = None
     residual: Tensor | None = None
     gated: bool = False
+    placement: Placement | None = None
     scratch: Mapping[str, Buffer] | None = None
 
     name = "linear"
@@ -109,14 +112,16 @@ class Linear(Kernel):
         return {"NORM": True} if self.norm else {}
 
     @property
-    def _epilogue(self) -> dict[str, str]:
+    def _epilogue(self) -> dict[str, Any]:
+        if self.placement:
+            return {"FINISH": "heads", **self.placement.constants}
         return {"FINISH": "gate"} if self.gated else {"FINISH": "residual"} if self.residual else {}
 
     def shape_class(self) -> tuple[Any, ...] | None:
         if self.y.rows * self.w.n * self.w.k < (1 << 21 if self._tokens <= _FEW_TOKENS else 1 << 26):
             return None
         sizes = map(power_of_two, (self.w.matrices, self.y.rows, self.w.n, self.w.k))
-        fused = (*self._prologue, *self._epilogue.values())
+        fused = (*self._prologue, *filter(None, [self._epilogue.get("FINISH")]))
         return self.w.format, self.x.dtype, "routed" if self.ids else "dense", *fused, *sizes
 
     def streamed(self) -> list[Buffer]:
@@ -181,8 +186,9 @@ class Linear(Kernel):
             PINNED=tiling.pinned,
             FUSED_K=self._fused_k if tiling.fused else 0,
         )
-        contender = self._tokens <= 2 * _FEW_TOKENS and not (tiling.plain and "subgroups" in device.features)
+        contender = self._tokens <= _MANY_TOKENS and not (tiling.plain and "subgroups" in device.features)
         fix_sizes = not device.software and self.y.rows <= _FEW_TOKENS and self.shape_class() is not None
+        fix_sizes &= not self.placement or math.prod(self.placement.k.shape) <= LARGEST_TWIN
         before = () if tiling.fused else self._quantizer(device, tiling.plain)
         return Variant(tiling.name, (*before, shader), contender, tiling.passes, fix_sizes)
 
@@ -205,6 +211,8 @@ class Linear(Kernel):
         tensors = {"x": x, "y": y, "ids": self.ids, "residual": self.residual, "gain": self.norm and self.norm.gain}
         buffers = {name: tensor.buffer for name, tensor in tensors.items() if tensor}
         sizes = {"octs": x.octs, "y_octs": y.octs, "eps": self.norm.eps if self.norm else 0.0}
+        if self.placement:
+            buffers, sizes = buffers | self.placement.buffers, sizes | self.placement.params(y)
         # A token's ids are distinct, so no expert has more slots than there are tokens.
         per_matrix = self.ids.rows if self.ids else self._tokens
         *before, main = variant.shaders
@@ -233,15 +241,17 @@ class Linear(Kernel):
             dispatches.append(Dispatch(gpu, main, workgroups, bound, **sizes, **params))
         return dispatches
 
-    def twin(self, sampler: Sampler) -> tuple[Kernel, Tensor]:
+    def twin(self, sampler: Sampler) -> tuple[Kernel, list[Tensor]]:
         y = sampler.result(self.y, *self.y.shape)
         residual = self.residual and sampler.random(self.y, *self.y.shape)[0]
-        return replace(self, x=sampler.random(self.x, *self.x.shape)[0], y=y, residual=residual), y
+        placed = self.placement and self.placement.twin(sampler)
+        twin = replace(self, x=sampler.random(self.x, *self.x.shape)[0], y=y, residual=residual, placement=placed)
+        return twin, [y, placed.k, placed.v] if placed else [y]
 
     def sample(self, sampler: Sampler) -> Sample:
         tokens, n, k = 5, 37, (1280 if self.w.quantized else 531)
         if self._prologue or self._epilogue:
-            return self._fused_sample(sampler, tokens, 2 * n, k)
+            return self._fused_sample(sampler, tokens, SAMPLE_COLUMNS if self.placement else 2 * n, k)
         x, x_values = sampler.random(self.x, tokens if self.ids else 2 * tokens, k)
         w, w_values = sampler.weights(self.w, 2, n, k)
         y = sampler.result(self.y, 2 * tokens, n)
@@ -261,6 +271,9 @@ class Linear(Kernel):
         if self.norm:
             sample = replace(sample, norm=Norm(sampler.tensor(self.norm.gain, np.asarray(gains)), 1.0 / 256))
             right /= np.sqrt(np.square(x_values).mean(axis=-1, keepdims=True) + 1.0 / 256)
+        if self.placement:
+            placement, q, placed = self.placement.sample(sampler, right)
+            return replace(sample, y=q, placement=placement), placed
         if self.gated:
             right = right[:, ::2] / (1 + np.exp(-right[:, ::2])) * right[:, 1::2]
         elif self.residual:

@@ -26,6 +26,10 @@ class Team(NamedTuple):
 
 TEAMS = (Team(1024, 1024), Team(256, 256), Team(128, 32), Team(64, 8), Team(64, 16, plain=True))
 _SAMPLE = (5, 1099)
+SPLIT = "team-split"
+_SPLIT_THREADS, _MERGE_THREADS, _MOST_PARTS = 128, 64, 128
+# One workgroup takes 17 us over a vocabulary of 128,256 on an H200, while the rest of the GPU idles.
+_SPLIT_COLS, _SPLIT_ROWS = 1 << 15, 32
 
 
 class RowKernel(Kernel):
@@ -101,20 +105,43 @@ class Largest(RowKernel):
     ids: Tensor
     values: Tensor | None = None
 
+    variant_names = (*RowKernel.variant_names, SPLIT)
+
     @property
     def name(self) -> str:
         return "top_k" if self.values else "argmax"
 
     def shader(self, device: Capabilities, **team: int) -> Shader:
-        return device.shader("largest", X=self.x.dtype, VALUES=self.values is not None, **team)
+        return device.shader("largest", X=self.x.dtype, VALUES=self.values is not None, **{"SPLIT": False, **team})
+
+    def variants(self, device: Capabilities) -> list[Variant]:
+        whole = super().variants(device)
+        if self.values:
+            return whole
+        shuffle = device.shuffle_width(_MERGE_THREADS, True)
+        parts = self.shader(device, THREADS=_SPLIT_THREADS, LANES=_SPLIT_THREADS, SHUFFLE=shuffle, SPLIT=True)
+        suits = self.x.cols >= _SPLIT_COLS and self.x.rows <= _SPLIT_ROWS and not device.software
+        split = Variant(SPLIT, (parts, device.shader("largest_merge", THREADS=_MERGE_THREADS, SHUFFLE=shuffle)), suits)
+        return [split, *whole] if suits else [*whole, split]
 
     def dispatches(self, gpu: Gpu, variant: Variant) -> list[Dispatch]:
-        k = self.ids.rows * self.ids.cols // self.x.rows
-        return [self.dispatch(gpu, variant, {"x": self.x, "ids": self.ids, "values": self.values}, k=k)]
+        x = self.x
+        if variant.name != SPLIT:
+            k = self.ids.rows * self.ids.cols // x.rows
+            return [self.dispatch(gpu, variant, {"x": x, "ids": self.ids, "values": self.values}, k=k, parts=1)]
+        parts = min(ceil_div(x.octs, _SPLIT_THREADS), _MOST_PARTS)
+        candidates = Buffer(gpu, 8 * x.rows * parts, "the largest of each part")
+        buffers = {"x": x.buffer, "ids": self.ids.buffer, "candidates": candidates}
+        sizes = {"rows": x.rows, "cols": x.cols, "octs": x.octs, "k": 1, "parts": parts}
+        scan, merge = variant.shaders
+        return [Dispatch(gpu, scan, x.rows * parts, buffers, **sizes), Dispatch(gpu, merge, x.rows, buffers, **sizes)]
 
     def sample(self, sampler: Sampler) -> Sample:
-        x, values = sampler.random(self.x, *_SAMPLE)
-        order = np.argsort(-values, axis=-1, kind="stable")[:, :9]
+        values = sampler.values(_SAMPLE)
+        # Otherwise every row's largest would first occur near its start.
+        values[::2, -9] = 3.0
+        x = sampler.tensor(self.x, values)
+        order = np.argsort(-values, axis=-1, kind="stable")[:, : 9 if self.values else 1]
         sample = Largest(x, sampler.result(self.ids, *order.shape))
         if not self.values:
             return sample, {sample.ids: order}

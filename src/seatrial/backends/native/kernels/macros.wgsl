@@ -111,3 +111,12 @@ fn {{ name }}(value: {{ type }}, thread: u32) -> {{ type }} {
     return a;
 }
 #endmacro
+
+// `team_best(candidate, thread)` over candidates of (key, index). The larger key wins, and then the lower index.
+#macro team_best(threads, lanes, shuffle)
+fn better(a: vec2u, b: vec2u) -> vec2u {
+    return select(a, b, b.x > a.x || (b.x == a.x && b.y < a.y));
+}
+
+{{ team_reduce("team_best", "vec2u", "better(a, b)", threads, lanes, shuffle) }}
+#endmacro

@@ -24,6 +24,12 @@ struct Params {
     matrices: u32,
     first_row: u32,
     rows: u32,
+#if FINISH | default("") == "heads"
+    heads: u32,
+    key_heads: u32,
+    pairs: u32,
+    length: u32,
+#endif
 }
 
 #if ROUTED
@@ -94,10 +100,10 @@ fn main(place: Place) {
 
 #for i in range(TM)
     if top + down + {{ i * DOWN }}u < slots {
-        let row_start = slot_of(down + {{ i * DOWN }}u) * p.y_octs * RUNS_AN_OCT;
+        let slot = slot_of(down + {{ i * DOWN }}u);
         let scale = row_scale(down + {{ i * DOWN }}u);
     #for j in range(0, TN, 4)
-        store_four(row_start, (across + {{ j // 4 * ACROSS }}u) * 4u, scale * vec4f(
+        store_four(slot, (across + {{ j // 4 * ACROSS }}u) * 4u, scale * vec4f(
             sums[{{ i }}][{{ j }}], sums[{{ i }}][{{ j + 1 }}], sums[{{ i }}][{{ j + 2 }}], sums[{{ i }}][{{ j + 3 }}]
         ));
     #endfor
@@ -105,10 +111,11 @@ fn main(place: Place) {
 #endfor
 }
 
-fn store_four(row_start: u32, tile_column: u32, value: vec4f) {
+fn store_four(slot: u32, tile_column: u32, value: vec4f) {
     let column = tile.left + tile_column;
     if column < p.rows {
         let inside = vec4u(0u, 1u, 2u, 3u) + column < vec4u(p.rows);
-        y_finish(row_start + (p.first_row + column) / 4u, select(vec4f(), value, inside));
+        let run = (p.first_row + column) / 4u;
+        y_finish(slot, run, select(vec4f(), value, inside), y_early(slot, run));
     }
 }

@@ -26,6 +26,12 @@ struct Params {
 #if NORM | default(false)
     eps: f32,
 #endif
+#if FINISH | default("") == "heads"
+    heads: u32,
+    key_heads: u32,
+    pairs: u32,
+    length: u32,
+#endif
 }
 
 #if ROUTED
@@ -39,6 +45,13 @@ const TILE = {{ THREADS // LANES * ROWS }}u;
 const STEP = {{ LANES * UNROLL }}u;
 
 var<private> held: array<array<Block, {{ UNROLL }}>, {{ ROWS }}>;
+var<private> early: array<Early, {{ ROWS // 2 }}>;
+
+fn request_y(slot: u32, row: u32) {
+#for r in range(0, ROWS, 2)
+    early[{{ r // 2 }}] = y_early(slot, (p.first_row + min(row + {{ r }}u, p.rows - 1u)) / 2u);
+#endfor
+}
 
 // Past the ends it reads the last row and block again, and those products are dropped.
 fn fetch_step(matrix: u32, row: u32, block: u32) {
@@ -68,6 +81,7 @@ fn main(place: Place) {
 
     request_x(x_row, place.thread);
     fetch_step(matrix, tile + team_row, lane);
+    request_y(slot, tile + team_row);
     prepare_x(x_row, place.thread);
 
     for (; tile < p.rows; tile += stride) {
@@ -93,9 +107,12 @@ fn main(place: Place) {
             let pair = finish(team_sum(vec2f(sums[{{ r }}], sums[{{ r + 1 }}]), place.thread));
             if lane == 0u && row + {{ r }}u < p.rows {
                 let second = select(0.0, pair.y, row + {{ r + 1 }}u < p.rows);
-                y_finish(slot * p.y_octs * RUNS_AN_OCT + (p.first_row + row + {{ r }}u) / 2u, vec2f(pair.x, second));
+                y_finish(slot, (p.first_row + row + {{ r }}u) / 2u, vec2f(pair.x, second), early[{{ r // 2 }}]);
             }
         }
 #endfor
+        if row + stride < p.rows {
+            request_y(slot, row + stride);
+        }
     }
 }

@@ -1,18 +1,19 @@
 """One step of a decoder as a list of dispatches.
 
 A step reads its tokens and its position from buffers, and leaves the next token where the next step reads it. So one
-list serves many steps, and the host is not needed between two of them. At 8da4w a layer is six dispatches.
+list serves many steps, and the host is not needed between two of them. At 8da4w a layer is five dispatches.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from seatrial.backends.native.dispatch import Dispatch
 from seatrial.backends.native.families.attention import Attention
-from seatrial.backends.native.families.heads import Heads, turns_of
+from seatrial.backends.native.families.heads import Heads, Placement, turns_of
 from seatrial.backends.native.families.linear import Linear, Norm
 from seatrial.backends.native.families.movement import Gather
 from seatrial.backends.native.families.rows import Largest, Normalize
@@ -26,6 +27,8 @@ from seatrial.backends.native.weights import Weights
 from seatrial.models.model import Model
 
 Labelled = Iterator[tuple[str, Kernel]]
+# What a product binds when it places the heads itself. WebGPU promises eight.
+_PLACING_BUFFERS = 10
 
 
 @dataclass(frozen=True)
@@ -67,7 +70,8 @@ class Decoder:
     def step(self, tokens: int, keys: int) -> Step:
         """For that many new tokens, after which the cache holds at most `keys`.
 
-        Tuning runs kernels on the real buffers. It leaves the cache and the tokens alone, so it is safe between steps.
+        Tuning runs kernels on the real buffers. It leaves the tokens alone, and writes only the last of those `keys`,
+        which no step has reached. So it is safe between steps.
         """
         self._library.gpu.write(self.buffers["position"], np.array([keys - tokens], np.uint32))
         layers = [self._dispatches(self._layer(layer, tokens, keys), tokens) for layer in range(self._shape.layers)]
@@ -87,16 +91,22 @@ class Decoder:
         d, position = shape.head_dim, self.tensor("position", 1, dtype="i32")
         stream, after = (self.tensor(name, tokens, shape.width) for name in ("stream", "attended_stream"))
         q, attended = (self.tensor(name, tokens, shape.heads, d) for name in ("q", "attended"))
-        qkv = self.tensor("qkv", tokens, (shape.heads + 2 * shape.kv_heads) * d)
-        hidden, turns = self.tensor("hidden", tokens, shape.hidden), self.tensor("turns", self.context, d)
+        queries, merged = (self.tensor(name, tokens, shape.heads * d) for name in ("q", "attended"))
+        hidden = self.tensor("hidden", tokens, shape.hidden)
+        placement = Placement(position, self.tensor("turns", self.context, d), k, v, layer.bias)
         if index == 0:
             yield "embedding", Gather(self.weights.embedding, self.tensor("ids", tokens, dtype="i32"), stream)
-        yield from self._normed_product("qkv", stream, layer.attention_gain, layer.qkv, qkv)
-        yield "rope and cache", Heads(qkv, position, turns, q, k, v, layer.bias, layer.head_gains, shape.eps)
+        gain = layer.attention_gain
+        if shape.qk_norm or self._library.gpu.capabilities.limits["storage_buffers"] < _PLACING_BUFFERS:
+            qkv = self.tensor("qkv", tokens, (shape.heads + 2 * shape.kv_heads) * d)
+            yield from self._normed_product("qkv", stream, gain, layer.qkv, qkv)
+            yield "rope and cache", Heads(qkv, placement, queries, layer.head_gains, shape.eps)
+        else:
+            yield from self._normed_product("qkv", stream, gain, layer.qkv, queries, placement=placement)
         yield "attention", Attention(q, k, v, None, True, d**-0.5, attended, keys, position, self.buffers)
-        merged = self.tensor("attended", tokens, shape.heads * d)
         yield "attention out", Linear(merged, layer.attention_out, after, residual=stream, scratch=self.buffers)
-        yield from self._normed_product("gate and up", after, layer.feed_forward_gain, [layer.gate_up], hidden, True)
+        gain = layer.feed_forward_gain
+        yield from self._normed_product("gate and up", after, gain, [layer.gate_up], hidden, gated=True)
         yield "down", Linear(hidden, layer.down, stream, residual=after, scratch=self.buffers)
 
     def _pick(self, tokens: int) -> Labelled:
@@ -109,7 +119,7 @@ class Decoder:
         yield "argmax", Largest(logits, self.tensor("ids", 1, 1, dtype="i32"))
 
     def _normed_product(
-        self, label: str, x: Tensor, gain: Tensor, matrices: list[Weights], y: Tensor, gated: bool = False
+        self, label: str, x: Tensor, gain: Tensor, matrices: list[Weights], y: Tensor, **finish: Any
     ) -> Labelled:
         """8da4w's quantiser reads the whole token anyway, so it takes the norm too."""
         norm = Norm(gain, self._shape.eps) if self._int8 else None
@@ -117,4 +127,4 @@ class Decoder:
             source, x = x, self.tensor("normed", *x.shape)
             yield "norm", Normalize(source, x, gain, eps=self._shape.eps)
         for weights in matrices:
-            yield label, Linear(x, weights, y, norm=norm, gated=gated, scratch=self.buffers)
+            yield label, Linear(x, weights, y, norm=norm, scratch=self.buffers, **finish)

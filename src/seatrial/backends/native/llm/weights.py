@@ -43,6 +43,18 @@ def _joined(parts: Sequence[Weight], alternate: bool = False) -> Weight:
     return replace(first, shape=(len(data), first.shape[1]), data=data, scales=scales)
 
 
+def _paired(weight: Weight, head_dim: int) -> Weight:
+    """RoPE turns each element of a head with the one half a head on. This makes neighbours of those rows.
+
+    A query's products with the keys stay the same, as both are reordered alike.
+    """
+
+    def pair(array: np.ndarray) -> np.ndarray:
+        return array.reshape(-1, 2, head_dim // 2, *array.shape[1:]).swapaxes(1, 2).reshape(array.shape)
+
+    return weight.map(pair) if isinstance(weight, Quantized) else pair(weight)
+
+
 def _upload(gpu: Gpu, weight: Weight) -> Weights:
     weights = Weights.upload(gpu, weight, "f16")
     # The queue holds a copy of each upload until it is next submitted.
@@ -64,12 +76,16 @@ class Layer:
 
     @classmethod
     def upload(cls, gpu: Gpu, model: Model, layer: int) -> "Layer":
+        def read(part: str, kind: str = "weight") -> Weight:
+            weight = model.weight(layer_tensor(layer, part, kind))
+            turned = part.startswith(("self_attn.q_", "self_attn.k_"))
+            return _paired(weight, model.architecture.head_dim) if turned else weight
+
         def matrix(*parts: str, alternate: bool = False) -> Weights:
-            return _upload(gpu, _joined([model.weight(layer_tensor(layer, part)) for part in parts], alternate))
+            return _upload(gpu, _joined([read(part) for part in parts], alternate))
 
         def vector(*parts: str, kind: str = "weight") -> Tensor:
-            vectors = [floats(model.weight(layer_tensor(layer, part, kind))) for part in parts]
-            return Tensor.upload(gpu, np.concatenate(vectors))
+            return Tensor.upload(gpu, np.concatenate([floats(read(part, kind)) for part in parts]))
 
         shape, qkv, column = model.architecture, [], 0
         projections = [f"self_attn.{name}_proj" for name in "qkv"]

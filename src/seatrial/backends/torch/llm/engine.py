@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -34,6 +34,8 @@ class TransformersEngine(Engine):
         self._item_bytes = NUMPY[dtype].itemsize
         self._arguments = inspect.signature(network.network_type(model.architecture).forward).parameters
         self._logits: Tensor | None = None
+        self.on_queued: Callable[[], None] = lambda: None
+        """Called by `feed` between queueing its work and waiting for the token."""
         # TF32, where it is switched on, has f16's eleven bits.
         tf32 = self._device.type == "cuda" and dtype == "f32" and torch.backends.cuda.matmul.fp32_precision == "tf32"
         factors: Any = "f16" if tf32 else dtype
@@ -115,7 +117,9 @@ class TransformersEngine(Engine):
         return torch.tensor([tokens], device=self._device)
 
     def feed(self, tokens: Sequence[int]) -> int:
-        token = int(self._step(self._ids(tokens)))
+        queued = self._step(self._ids(tokens))
+        self.on_queued()
+        token = int(queued)
         if self._compiles and self._device.type == "cuda" and len(tokens) == 1:
             self.details["cuda_graphs"] = not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
         return token
