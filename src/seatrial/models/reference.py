@@ -22,8 +22,8 @@ _QUERIES_AT_ONCE = 256
 # A narrow accumulator is taken to be rounded once for this many terms, as matrix units do.
 _TERMS_A_ROUNDING = 16
 
-Pieces = Callable[[str], Iterator[tuple[slice, Weight, np.ndarray]]]
-"""Gives a matrix as runs of rows, each as it is stored and in float32."""
+Pieces = Callable[[str, Sequence["Stream"]], Iterator[tuple[slice, list[np.ndarray]]]]
+"""Gives a matrix as runs of rows, each in float32 as every stream rounds it."""
 
 
 @dataclass
@@ -75,10 +75,10 @@ class Reference:
         self._model, self._shape, self._progress = model, model.architecture, progress
         self._pieces = pieces or self._read_pieces
 
-    def _read_pieces(self, name: str) -> Iterator[tuple[slice, Weight, np.ndarray]]:
-        def read(rows: slice) -> tuple[slice, Weight, np.ndarray]:
-            stored = self._model.weight(name, rows)
-            return rows, stored, floats(stored)
+    def _read_pieces(self, name: str, streams: Sequence[Stream]) -> Iterator[tuple[slice, list[np.ndarray]]]:
+        def read(rows: slice) -> tuple[slice, list[np.ndarray]]:
+            exact = floats(stored := self._model.weight(name, rows))
+            return rows, [stream.weights(stored, exact) for stream in streams]
 
         return self._model.in_pieces(name, read)
 
@@ -107,9 +107,9 @@ class Reference:
         (n, k), bias = self._model.shapes[name], name.removesuffix("weight") + "bias"
         operands = [stream.operand(x) for stream, x in zip(streams, xs, strict=True)]
         ys = [np.empty((len(x), n), np.float32) for x in xs]
-        for rows, stored, exact in self._pieces(name):
-            for stream, x, y in zip(streams, operands, ys, strict=True):
-                y[:, rows] = x @ stream.weights(stored, exact).T
+        for rows, pieces in self._pieces(name, streams):
+            for x, piece, y in zip(operands, pieces, ys, strict=True):
+                y[:, rows] = x @ piece.T
         offset = floats(self._model.weight(bias)) if bias in self._model.shapes else np.float32(0)
         steps = k // _TERMS_A_ROUNDING
         return [stream.held(stream.summed(y, steps, "sums") + offset) for stream, y in zip(streams, ys, strict=True)]

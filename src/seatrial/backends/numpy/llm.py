@@ -22,8 +22,8 @@ class NumpyEngine(Engine):
         self.kernels = "float32 products" if plain else "simulated: weights widened once, then float32 products"
         self.reset()
 
-    def _whole(self, name: str) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
-        yield slice(None), self._matrices[name], self._matrices[name]
+    def _whole(self, name: str, streams: Sequence[Stream]) -> Iterator[tuple[slice, list[np.ndarray]]]:
+        yield slice(None), [self._matrices[name]]
 
     def load(self) -> None:
         shapes = {name: shape for name, shape in self._model.shapes.items() if len(shape) == 2}
