@@ -6,7 +6,7 @@ import os
 import subprocess
 
 import pytest
-from tool_logs import JETSAM, METAL, REGISTERS, findings, observer, of_kind, read
+from tool_logs import JETSAM, METAL, REGISTERS, case, findings, observer, of_kind, read
 
 from seatrial.core.errors import UsageError
 from seatrial.logs.causes import explain
@@ -164,6 +164,25 @@ def test_a_flood_is_counted_and_hides_nothing(piece):
     flood = "".join(f"App[1:{index}] {VICTIM}\n" for index in range(1000))
     first, second = read(f"{flood}Missing operator: [1] aten::sort\n{flood}", piece)
     assert (first.details["count"], second.cause, second.details["line"]) == (2000, "missing_kernel", 1001)
+
+
+@pytest.mark.parametrize("piece", [64, 1 << 18])
+@pytest.mark.parametrize(
+    ("line", "status"),
+    [("Process completed with exit code {}.\n", "error"), ("slurmstepd: Detected {} oom_kill events\n", "oom")],
+)
+def test_a_failure_that_differs_from_many_good_lines_by_a_digit_is_found(piece, line, status):
+    (finding,) = read(line.format(0) * 200 + line.format(1), piece)
+    assert (finding.status, finding.details["line"]) == (status, 201)
+
+
+@pytest.mark.parametrize("retries", [1, 200])
+def test_an_error_that_was_survived_before_still_fails_the_run_and_the_test(retries):
+    error = "CUDA out of memory. Tried to allocate 2.00 GiB\n"
+    log = f"{error}retrying with smaller batch\n" * retries + error
+    assert findings(log) == [("oom", "out_of_memory"), ("warning", "out_of_memory")]
+    (check,) = of_kind(read(case("t", "started") + log + case("t", "failed")), "check")
+    assert check.status == "oom"
 
 
 def test_endless_kinds_of_warning_leave_room_for_a_failure():

@@ -36,7 +36,8 @@ class Diagnosis:
         self._warnings: dict[Signature, Incident] = {}
         self._repeats: Counter[Signature] = Counter()
         self._test: str | None = None
-        self._in_test: dict[Signature, Incident] = {}
+        self._in_test: dict[tuple[Signature, bool], Incident] = {}
+        """Also by whether it failed: an error that was survived must not stand for the same one that was not."""
 
     @property
     def has_failure(self) -> bool:
@@ -198,9 +199,10 @@ class Diagnosis:
 
     def _hold(self, incident: Incident) -> None:
         """Inside a test, an incident waits for the test's verdict."""
+        key = (incident.lead.signature, incident.status.failed)
         if self._test is None or len(self._in_test) >= MOST_INCIDENTS:
             self._keep(incident)
-        elif (same := self._in_test.setdefault(incident.lead.signature, incident)) is not incident:
+        elif (same := self._in_test.setdefault(key, incident)) is not incident:
             same.count += incident.count
             same.details |= incident.details
 

@@ -22,7 +22,8 @@ NOT_RECOGNISED = "not_recognised"
 
 _FLOOD_LINES = 64
 """After this many lines that differ only in their digits, more of them are counted and not read."""
-_NEVER_FLOODS = ("recovery", "success", "start", "command")
+_ENDS_FLOODS = ("recovery", "success", "start", "command")
+"""After a line of these levels, the same error again is another failure."""
 _DIGITS = b"0123456789"
 _USUAL_KEYWORDS = 16
 _REMEMBERED = 4096
@@ -142,7 +143,11 @@ class LogParser:
                 # A number at the cut may have lost digits, or its unit.
                 sighting.metrics = sighting.rule.facts(_CUT_NUMBER.sub("", sighting.text))[0]
             diagnosis.see(sighting)
-        if len(raw) <= _REMEMBERED_BYTES and not any(one.rule.level in _NEVER_FLOODS for one in sightings):
+        # After any number of "exit code 0", an "exit code 1" must still be read.
+        may_turn = not any(one.rule.verdict.failed for one in sightings) and any(rule.reads_digits for rule in rules)
+        if any(one.rule.level in _ENDS_FLOODS for one in sightings):
+            self._floods, self._flooding = {}, {}
+        elif len(raw) <= _REMEMBERED_BYTES and not may_turn:
             self._floods[key] = seen + 1, [sighting.signature for sighting in sightings]
 
     def _next_command(self, line: int) -> None:

@@ -87,6 +87,11 @@ class Rule(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, eq=False, d
         return [Phrase(text) for text in self.match + self.unconfirmed]
 
     @cached_property
+    def reads_digits(self) -> bool:
+        """Whether a line's digits can decide if it matches."""
+        return any(map(str.isdigit, "".join(self.match + self.unconfirmed + self.unless)))
+
+    @cached_property
     def _exceptions(self) -> list[Phrase]:
         return [Phrase(text) for text in self.unless]
 
