@@ -182,6 +182,18 @@ class TestBackendOps:
         log = "  ADD(type=f32): ggml_metal: compiling\nggml_metal: loaded\n[ADD] NMSE = 2.000000 > 0.100000 FAIL\n"
         assert [(record.status, record.metrics["nmse"]) for record in of_kind(read(log), "check")] == [("wrong", 2)]
 
+    @pytest.mark.parametrize(
+        ("rest", "status"),
+        [
+            ("ggml_metal: bf16 is not supported, converting\n[ADD] NMSE = 2.0 > 0.1 FAIL", "wrong"),
+            ("\nCUDA error: operation not supported\nAborted (core dumped)", "crash"),
+            ("not supported", "unsupported"),
+            (f"ggml_metal: {'compiling ' * 30}\nnot supported [Metal]", "unsupported"),
+        ],
+    )
+    def test_not_supported_in_a_backends_own_message_is_no_verdict(self, rest, status):
+        assert verdicts(f"{OPS_START}  ADD(type=f32): {rest}\n") == [status]
+
     def test_a_nan_in_the_reference_is_not_put_down_to_the_backend(self):
         line = "  MUL(type=f32): [MUL] NaN at index 3 (Metal={} CPU={}) FAIL\n"
         reference, backend = of_kind(read(line.format("1.0", "nan") + line.format("-nan", "1.0")), "check")
@@ -221,6 +233,11 @@ def test_the_sdpa_table_gives_the_ids_of_seatrials_own_cases():
     assert records[1].case == parse_case("sdpa_backward:b=1,h=16,q=128,d=128,causal=1,dtype=bf16").id
     assert records[2].case == parse_case("sdpa:b=8,h=16,q=1024,d=128,dtype=bf16").id
     assert [one.metrics for one in read(SDPA.replace("_time", "_time (µs)"))] == [one.metrics for one in records]
+
+
+@pytest.mark.parametrize("unit", ["ms", "ns"])
+def test_an_sdpa_table_in_another_unit_is_not_read_as_microseconds(unit):
+    assert read(SDPA + SDPA.replace("_time", f"_time ({unit})")) == read(SDPA)
 
 
 class TestAppleReports:

@@ -47,6 +47,8 @@ _START = re.compile(r"Testing \d{1,3} (?:devices|backends)$")
 _BACKEND = re.compile(r"Backend \d{1,3}/\d{1,3}(?:: | \()([\w.:-]{1,60})")
 _STATUS = re.compile(r"Backend ([\w.:-]{1,60}): .{0,12}(OK|FAIL)")
 _SUMMARY = re.compile(r"(?<!\S)(\d{1,9})/(\d{1,9}) (tests|backends) passed$")
+_UNSUPPORTED = re.compile(r"^\s*not supported|not supported \[")
+"""The verdict, and not the same words in a backend's own message, such as "operation not supported"."""
 _UNSUPPORTED_ON = re.compile(r"not supported \[([\w.:-]{1,60})")
 _SCALES = {"k": 1e3, "M": 1e6, "G": 1e9, "T": 1e12}
 _MATCHES = "It matches the CPU backend."
@@ -112,20 +114,20 @@ class BackendOps(Reader):
             if self._open is None:
                 return False
             self._open.notes = self._open.notes[-2000:] + " " + text
-            return self._judge(line, text)
+            return self._judge(line, text, text)
         for this, following in zip(found, [*found[1:], None], strict=True):
             self._abandon(line, text)
             # Newer versions print a case's faults first, and its name only once it has run.
             before = text[: this.start()] if this is found[0] else ""
             after = text[this.end() : following.start() if following else None]
             self._open = _Case(this[1], this[2], line, f"{before} {after}")
-            if not self._judge(line, text) and self.reading.test is None:
+            if not self._judge(line, text, after) and self.reading.test is None:
                 self.reading.begin_test(f"{this[1]}:{this[2]}")
                 self.running = True
         return True
 
-    def _judge(self, line: int, text: str) -> bool:
-        """Records the open case if its verdict has come."""
+    def _judge(self, line: int, text: str, latest: str) -> bool:
+        """Records the open case if its verdict has come. `latest` is the part of the line that follows its name."""
         case = self._open
         assert case is not None
         notes = case.notes.rstrip()
@@ -138,7 +140,7 @@ class BackendOps(Reader):
             self._record_wrong(case, line, text)
         elif verdict == "SUPPORTED":
             self._record(case, "check", Status.UNKNOWN, "The backend claims it, and it was not run.")
-        elif verdict == "NOT SUPPORTED" or "not supported" in notes[:200]:
+        elif verdict == "NOT SUPPORTED" or _UNSUPPORTED.search(latest):
             named = _UNSUPPORTED_ON.search(notes)
             if named and not self._backend:
                 self._backend = named[1]

@@ -9,7 +9,8 @@ from seatrial.logs.reading import Reader, Reading
 
 _SIZES = ("batch_size", "num_heads", "q_seq_len", "kv_seq_len", "embed_dim")
 _DTYPES = {"bfloat16": "bf16", "float16": "f16", "float32": "f32"}
-_MICROSECONDS = re.compile(r" ?\((?:us|.s|..s)\)")
+_MICROSECONDS = re.compile(r" ?\((?![mn]s)..?s\)")
+"""However the micro sign was encoded."""
 _FOLLOWED_LINES = 10
 
 
@@ -22,8 +23,9 @@ class SdpaTable(Reader):
 
     def read(self, line: int, text: str) -> None:
         if "kv_seq_len" in text.lower():
-            header = Header(_MICROSECONDS.sub("", text) if "(ms)" not in text else text)
-            if header.has(*_SIZES, "forward_time"):
+            header = Header(_MICROSECONDS.sub("", text))
+            if header.has(*_SIZES):
+                # A table in another unit ends the one before it too, and has no column that is read.
                 self._header, self.follow = header, _FOLLOWED_LINES
             return
         row = self._header.row(text) if self._header else {}
