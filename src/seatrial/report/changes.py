@@ -3,26 +3,24 @@
 import sys
 from collections import Counter
 
-from rich.console import Console
-from rich.text import Text
-
 from seatrial.core.record import Record, Status
 from seatrial.core.text import printable
-from seatrial.core.units import plural
+from seatrial.report.digest import spell_failures
+from seatrial.report.screen import Screen
 from seatrial.report.sections import Shortlist
 from seatrial.report.timeline_text import change_lines
 from seatrial.results.tally import Tally
 
 _ALIKE_LIMIT = 25
 """Of the results with one status and cause, only so many are listed."""
-_STYLES = {Status.PASS: "green", Status.WARNING: "yellow", Status.UNKNOWN: "magenta"}
+_STYLES = {Status.PASS: "good", Status.WARNING: "warning", Status.UNKNOWN: "unsure"}
 
 
 class ChangesView:
     all_well = "No regression found"
 
     def __init__(self, json: bool) -> None:
-        self._console = Console(file=sys.stderr if json else sys.stdout, soft_wrap=True, highlight=False)
+        self._screen = Screen(sys.stderr if json else sys.stdout)
         self._records = Shortlist()
         self._bases: Counter[str] = Counter()
 
@@ -46,20 +44,21 @@ class ChangesView:
         counts = [f"{tally.statuses[status]:,} {status}" for status in Status if tally.statuses[status]]
         verdict = self.all_well if tally.judged else "Nothing could be judged"
         if tally.failures:
-            verdict = plural(tally.failures, "regression" if tally.statuses[Status.REGRESSION] else "failure")
+            verdict = spell_failures(tally)
+        elif tally.cut:
+            verdict = "Cut short"
         self.say(f"{'' if complete else 'Unfinished. '}{verdict}: {', '.join(counts) or 'no results'}.")
 
     def _show(self, record: Record) -> None:
         device = record.device if "trend" in record.details or "flips" in record.details else None
         name = "  ".join(filter(None, (record.model, record.case, record.backend, device)))
-        style = "bold red" if record.status.failed else _STYLES.get(record.status, "dim")
-        self._console.print(Text.assemble((f"{record.status:<11}", style), _line(name)))
-        self._console.print(Text(" " * 11 + _line(record.message)))
-        for line in change_lines(record):
-            self._console.print(Text(" " * 11 + printable(line)))
+        style = "failure" if record.status.failed else _STYLES.get(record.status, "faint")
+        self._screen.say(f"{record.status:<11}", style, _line(name))
+        for line in (_line(record.message), *change_lines(record)):
+            self.say(" " * 11 + line)
 
     def say(self, line: str) -> None:
-        self._console.print(Text(printable(line)))
+        self._screen.say(line)
 
 
 class FailuresView(ChangesView):

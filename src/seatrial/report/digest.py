@@ -74,6 +74,10 @@ class Verdict:
     headline: str
 
 
+def spell_failures(tally: Tally) -> str:
+    return plural(tally.failures, "regression" if tally.statuses[Status.REGRESSION] == tally.failures else "failure")
+
+
 class Digest:
     def __init__(self, runs: Sequence[Run]) -> None:
         self.runs = runs
@@ -103,8 +107,7 @@ class Digest:
     def verdict(self) -> Verdict:
         tally = self.tally
         if tally.failures:
-            regressions = tally.statuses[Status.REGRESSION] == tally.failures
-            return Verdict("bad", plural(tally.failures, "regression" if regressions else "failure"))
+            return Verdict("bad", spell_failures(tally))
         if self.gaps:
             return Verdict("unsure", "Unfinished, with no failure so far")
         if tally.cut:

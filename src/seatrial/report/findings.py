@@ -1,16 +1,14 @@
 """The account of a log: one screen of plain text that can be pasted into a thread."""
 
-import os
 import textwrap
 from collections import Counter
-from contextlib import suppress
 from dataclasses import dataclass, field
 from statistics import median
 from typing import TextIO
 
 from seatrial.core.record import Record, Status
-from seatrial.core.text import printable
 from seatrial.core.units import plural
+from seatrial.report.screen import Screen
 from seatrial.results.tally import Exit, Tally
 
 WIDTH = 120
@@ -220,7 +218,7 @@ class FindingsView:
     """Prints each log's account once that log has been read."""
 
     def __init__(self, stream: TextIO) -> None:
-        self._stream = stream
+        self._screen = Screen(stream)
         self._account: _Account | None = None
         self._shown = 0
         self._unrecognised: list[_Account] = []
@@ -248,13 +246,7 @@ class FindingsView:
         self.say("")
 
     def say(self, line: str) -> None:
-        encoding = self._stream.encoding or "utf-8"
-        try:
-            print(printable(line).encode(encoding, "replace").decode(encoding), file=self._stream, flush=True)
-        except OSError:
-            # The reader has left, as `head` does. The folder still gets everything.
-            with suppress(OSError):
-                os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
+        self._screen.say(line)
 
     def _close_account(self) -> None:
         account, self._account = self._account, None

@@ -9,6 +9,7 @@ from seatrial.core import units
 from seatrial.core.record import Record, Status
 from seatrial.core.units import duration, figure
 from seatrial.report.charts import BOTTOM, LEFT, RIGHT, TOP, Chart, Dot, LogAxis, Series
+from seatrial.report.tables import case_values
 from seatrial.results.compare.measures import is_right
 
 POINT_LIMIT = 3000
@@ -89,7 +90,7 @@ class Speed:
         peaks: dict[str, float] = {}
         for timing in timings:
             if peak := timing.metrics.get("ceiling_tflop_s"):
-                peaks[_keys(timing.case).get("dtype", "")] = peak
+                peaks[case_values(timing.case).get("dtype", "")] = peak
         tb_s = max(timing.metrics.get("ceiling_gb_s", 0) for timing in timings) / 1e3
         ridges = [peak / tb_s * 2 for peak in peaks.values() if tb_s]
         x = LogAxis([intensity for intensity, _ in places] + ridges, LEFT, RIGHT)
@@ -139,13 +140,9 @@ class Speed:
         return Chart(f"{op} over {axis}", rest, axis, "Time", x_ticks, y.ticks(duration), series)
 
 
-def _keys(case: str) -> dict[str, str]:
-    return dict(pair.partition("=")[::2] for pair in case.partition(":")[2].split(",", 32))
-
-
 def _axes(case: str) -> Iterator[tuple[str, int, str]]:
     """Each way to see the case as one point of a sweep: the axis, its place on it, and the other keys."""
-    keys = _keys(case)
+    keys = case_values(case)
     for axis in (*((key,) for key in keys), *_TIED):
         size = keys.get(axis[0], "")
         if size.isdecimal() and len(size) < 20 and int(size) and all(keys.get(key) == size for key in axis):

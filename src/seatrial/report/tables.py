@@ -13,10 +13,11 @@ _SHORT_FLAGS = {"launch_bound": "launch-bound", "not_converged": "unsettled", "o
 _SDPA_COLUMNS = "batch_size num_heads q_seq_len kv_seq_len embed_dim is_causal dtype forward_time backward_time"
 _SDPA_OWN_COLUMNS = "fwd_device bwd_device fwd_tflop_s bwd_tflop_s"
 _TORCH_DTYPES = {"f32": "torch.float32", "f16": "torch.float16", "bf16": "torch.bfloat16"}
+_MOST_KEYS = 32
 
 
 def case_values(case: str | None) -> dict[str, str]:
-    return dict(pair.partition("=")[::2] for pair in (case or "").partition(":")[2].split(","))
+    return dict(pair.partition("=")[::2] for pair in (case or "").partition(":")[2].split(",", _MOST_KEYS))
 
 
 def _metric(record: Record | None, name: str) -> str:
@@ -64,13 +65,14 @@ def sdpa_table(records: Iterable[Record]) -> Table:
 
 
 class SupportMatrix:
-    """Op by dtype by backend, as the checks found it."""
+    """Op by dtype by backend, as the checks found it, and the timings that failed."""
 
     def __init__(self) -> None:
         self._cells: dict[tuple[str, str, str], Counter[Status]] = defaultdict(Counter)
 
     def add(self, record: Record) -> None:
-        if record.kind == "check" and record.op and record.backend:
+        counts = record.kind == "check" or (record.kind == "bench" and record.status.failed)
+        if counts and record.op and record.backend:
             self._cells[record.op, record.backend, case_values(record.case).get("dtype", "")][record.status] += 1
 
     def table(self) -> Table:

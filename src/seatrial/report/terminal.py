@@ -1,6 +1,5 @@
 """What a person sees of a run of trials: progress or plain lines, and then a summary with the failures first."""
 
-import os
 import sys
 import time
 from collections import Counter, defaultdict
@@ -13,6 +12,7 @@ from seatrial.core.record import BACKEND_UNAVAILABLE, Record, Status
 from seatrial.core.text import printable
 from seatrial.core.units import plural
 from seatrial.report import generations, tables
+from seatrial.report.screen import Screen
 from seatrial.report.timeline_text import trace_lines
 from seatrial.results.tally import Exit, Tally
 
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
 _MOST_GROUPS = 40
 _MOST_TIMINGS = 300
 _PROGRESS_SECONDS = 10
-_COLOURS = {"failure": "31", "warning": "33", "good": "32", "heading": "1"}
 
 
 @dataclass
@@ -35,9 +34,8 @@ class Terminal:
     """`quiet` leaves standard output to the JSON: the summary goes to standard error, and no line for each Record."""
 
     def __init__(self, quiet: bool = False, sdpa_table: bool = False) -> None:
-        self._stream = sys.stderr if quiet else sys.stdout
-        self._live = self._stream.isatty() and os.environ.get("TERM") != "dumb"
-        self._colour = self._live and not os.environ.get("NO_COLOR")
+        self._screen = Screen(sys.stderr if quiet else sys.stdout)
+        self._live = self._screen.live
         self._lines = not quiet and not self._live
         self._sdpa_table = sdpa_table
         self.folder = Path()
@@ -83,7 +81,7 @@ class Terminal:
             columns = BarColumn(20), MofNCompleteColumn(), TimeElapsedColumn(), activity
             self._progress = Progress(
                 *columns,
-                console=Console(file=self._stream),
+                console=Console(file=self._screen.stream),
                 transient=True,
                 expand=True,
                 refresh_per_second=4,
@@ -104,13 +102,7 @@ class Terminal:
         self._remarks.append(line)
 
     def say(self, line: str, style: str | None = None) -> None:
-        text = printable(line)
-        try:
-            styled = f"\x1b[{_COLOURS[style]}m{text}\x1b[0m" if style and self._colour else text
-            print(styled, file=self._stream, flush=True)
-        except OSError:
-            # The reader has left, as `head` does, or the terminal has closed. The folder still gets everything.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
+        self._screen.say(line, style)
 
     def add(self, record: Record, stored_earlier: bool = False) -> None:
         status = record.status
