@@ -33,10 +33,17 @@ def check(status: str = "pass", case: str = CASE, **fields) -> Record:
 
 
 def bench(
-    time_us: float, case: str = CASE, *, status: str = "pass", clock: str = "host", metrics=None, **fields
+    time_us: float,
+    case: str = CASE,
+    *,
+    status: str = "pass",
+    clock: str = "host",
+    cache: str = "warm",
+    metrics=None,
+    **fields,
 ) -> Record:
     figures = {"device_us": time_us, "wall_us": time_us, **(metrics or {})}
-    return check(status, case, kind="bench", metrics=figures, details={"clock": clock, "cache": "warm"}, **fields)
+    return check(status, case, kind="bench", metrics=figures, details={"clock": clock, "cache": cache}, **fields)
 
 
 def hostile_records() -> list[Record]:

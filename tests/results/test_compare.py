@@ -1,6 +1,9 @@
 """Stored runs compared: verdicts, timings, and what cannot be told."""
 
 import math
+import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -195,3 +198,36 @@ def test_a_baseline_that_ran_under_validation_does_not_flatter_the_candidate(com
 def test_a_phones_tokens_a_second_are_compared_beside_its_time(compare):
     old, new = (bench(100, clock="wall", metrics={"generate_tok_s": rate}) for rate in (20, 10))
     assert outcomes(compare([[old]], [[new]])) == [("regression", "slower")]
+
+
+@pytest.mark.parametrize("in_one_run", [False, True])
+@pytest.mark.parametrize(("warm", "cold", "slower"), [(200, 2000, "warm"), (100, 4000, "cold")])
+def test_warm_and_cold_timings_of_a_side_are_each_compared(compare, in_one_run, warm, cold, slower):
+    def side(warm_us, cold_us):
+        runs = [[check(), bench(warm_us)], [check(), bench(cold_us, cache="cold")]]
+        return [runs[0] + runs[1]] if in_one_run else runs
+
+    (record,) = (record for record in compare(side(100, 2000), side(warm, cold)) if record.status.failed)
+    assert record.metrics["change_percent"] == pytest.approx(100)
+    assert f"{slower} cache" in record.message
+
+
+def test_a_way_of_timing_that_only_the_baseline_has_has_vanished(compare):
+    records = compare([[bench(100), bench(900, cache="cold")]], [[bench(100)]], threshold_percent=50)
+    assert outcomes(records) == [("unknown", "vanished"), ("pass", None)]
+
+
+@pytest.mark.parametrize(("clock", "status"), [("timestamps", "regression"), ("host, batched", "unknown")])
+def test_only_a_gpus_own_clock_is_taken_to_be_steady(compare, clock, status):
+    sides = ([[bench(time_us, clock=clock, metrics={"wall_us": 500})]] for time_us in (100, 106))
+    assert [record.status for record in compare(*sides)] == [status]
+
+
+def test_a_reader_that_leaves_changes_neither_the_exit_status_nor_the_report(tmp_path):
+    store(tmp_path / "run", [check(), bench(100)])
+    reading_end, writing_end = os.pipe()
+    os.close(reading_end)
+    command = [sys.executable, "-m", "seatrial", "compare", "run", "run", "--out", "out"]
+    with os.fdopen(writing_end, "wb") as pipe:
+        assert subprocess.run(command, cwd=tmp_path, stdout=pipe, timeout=180).returncode == 0
+    assert (tmp_path / "out/report.html").exists()

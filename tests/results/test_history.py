@@ -59,6 +59,11 @@ def test_a_new_clock_or_device_starts_a_new_series(tmp_path):
     assert {tuple(record.details["trend"]["levels"]) for record in trends(tmp_path, runs)} == {(100,), (300,), (10,)}
 
 
+def test_warm_and_cold_timings_of_one_run_are_two_series(tmp_path):
+    runs = [[check(), bench(time), check(), bench(5000, cache="cold")] for time in [100] * 4 + [150] * 4]
+    assert [record.details["trend"]["levels"] for record in trends(tmp_path, runs)] == [[100, 150], [5000]]
+
+
 def test_a_verdict_that_changed_names_its_commit(tmp_path):
     (record,) = trends(tmp_path, [[check()]] * 3 + [[check("skipped")]] + [[check("crash")]] * 2)
     assert record.status is Status.WARNING

@@ -17,7 +17,7 @@ import numpy as np
 from seatrial.core.errors import UsageError
 from seatrial.core.record import Record, Status
 from seatrial.core.units import plural
-from seatrial.results.compare.measures import is_right, measured, one_process, signed, spell, validated, worse_sign
+from seatrial.results.compare.measures import conditions, is_right, measured, one_process, signed, spell, worse_sign
 from seatrial.results.compare.verdicts import VANISHED, Rules
 from seatrial.results.folder import Run
 from seatrial.results.merge import shards_in
@@ -51,7 +51,7 @@ class _Track:
     runs: array = field(default_factory=lambda: array("i"))
     runs_since_pass: int | None = None
     """None if it has never passed."""
-    series: dict[tuple[str, str], _Series] = field(default_factory=dict)
+    series: dict[tuple[str, str], _Series] = field(default_factory=lambda: defaultdict(_Series))
     """By metric and by how it was timed: a new clock starts a new series."""
 
 
@@ -88,10 +88,10 @@ class History:
             self._most_shards = max([self._most_shards, *(count for _, count in shards_in(run))])
         self._runs.append({"run": run.path.name, "commit": run.info.commit, "started": run.info.started})
         for name, repeats in cases.items():
-            record = one_process(repeats)
+            records = one_process(repeats)
             if name not in self._tracks:
-                self._tracks[name] = _Track(record)
-            _extend(self._tracks[name], record, index)
+                self._tracks[name] = _Track(records[0])
+            _extend(self._tracks[name], records, index)
 
     def trends(self) -> Iterator[Record]:
         """A Record for each series, and one for each case that has not always passed, and one for all the rest."""
@@ -102,8 +102,8 @@ class History:
                 yield self._unless_stopped(self._verdicts(track), track.runs)
             else:
                 steady += untimed_pass
-            for (metric, conditions), series in track.series.items():
-                yield self._unless_stopped(self._trend(track, metric, conditions, series), series.runs)
+            for (metric, timed), series in track.series.items():
+                yield self._unless_stopped(self._trend(track, metric, timed, series), series.runs)
         if steady:
             message = f"Verdicts: {plural(steady, 'untimed case')} right in every run."
             yield Record(kind="compare", status=Status.PASS, message=message, details={"flips": []})
@@ -138,7 +138,7 @@ class History:
             track.latest, status, "verdict_changed" if flips else "still_failing", message, flips=flips[-20:]
         )
 
-    def _trend(self, track: _Track, metric: str, conditions: str, series: _Series) -> Record:
+    def _trend(self, track: _Track, metric: str, timed: str, series: _Series) -> Record:
         values = np.asarray(series.values)
         threshold = self._rules.threshold(metric, track.latest, float(values[-1]))
         edges = [0, *change_points(values, threshold), len(values)]
@@ -168,7 +168,7 @@ class History:
         if status is Status.PASS and last > max(math.log1p(threshold / 100), 5 * _noise(np.log(values))):
             status, cause = Status.UNKNOWN, "unconfirmed"
             message += f" The last run gave {spell(metric, values[-1])}: a spike, or the start of a step."
-        trend = {"metric": metric, "runs": len(values), "levels": levels, "steps": steps, "timed": conditions}
+        trend = {"metric": metric, "runs": len(values), "levels": levels, "steps": steps, "timed": timed}
         trend |= {"first": self._runs[series.runs[0]], "last": self._runs[series.runs[-1]]}
         record = _record(track.latest, status, cause, message, trend=trend)
         record.metrics = {metric: levels[-1], "runs": len(values)}
@@ -176,7 +176,8 @@ class History:
         return record
 
 
-def _extend(track: _Track, record: Record, run: int) -> None:
+def _extend(track: _Track, records: list[Record], run: int) -> None:
+    record = records[0]
     verdict = Status.PASS if is_right(record.status) else record.status
     if track.verdict and verdict is not track.verdict:
         track.flips.append((track.runs[-1], run, track.verdict, verdict))
@@ -186,14 +187,11 @@ def _extend(track: _Track, record: Record, run: int) -> None:
         track.runs_since_pass = 0
     elif track.runs_since_pass is not None:
         track.runs_since_pass += 1
-    if metrics := measured(record):
-        conditions = f"{record.details.get('clock', 'host')} clock, {record.details.get('cache', 'warm')} cache"
-        conditions += ", validated" * validated(record)
-        for metric in metrics:
-            if (series := track.series.get((metric, conditions))) is None:
-                series = track.series[metric, conditions] = _Series()
+    for timing in records:
+        for metric in measured(timing):
+            series = track.series[metric, conditions(timing)]
             series.runs.append(run)
-            series.values.append(record.metrics[metric])
+            series.values.append(timing.metrics[metric])
 
 
 def _record(subject: Record, status: Status, cause: str | None, message: str, **details: Any) -> Record:

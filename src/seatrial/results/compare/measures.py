@@ -96,22 +96,34 @@ def validated(record: Record) -> bool:
     return "validated" in str(record.details.get("flags"))
 
 
+def conditions(record: Record) -> str:
+    """How it was timed. Timings that differ in this are never pooled."""
+    clock, cache = record.details.get("clock", "host"), record.details.get("cache", "warm")
+    return f"{clock} clock, {cache} cache" + ", validated" * validated(record)
+
+
 def weight(record: Record) -> tuple[bool, ...]:
     """Of several Records of one case, the heaviest speaks for it."""
     return (record.fails_run, record.status.failed, bool(measured(record)), record.status.judged)
 
 
-def one_process(repeats: Sequence[Record]) -> Record:
-    """Stands for all that one run holds of one case: a failure if there is one, else the medians of its timings.
-
-    Logs can repeat a case. Repeats within a run are not separate evidence, so they become its samples.
-    """
+def one_process(repeats: Sequence[Record]) -> list[Record]:
+    """Stands for all that one run holds of one case: a failure if there is one, else a timing for each `conditions`."""
     *earlier, last = repeats
     if last.status.judged and all(record.kind == "check" and record.status is Status.PASS for record in earlier):
-        return last
-    timed = [record for record in repeats if measured(record)]
-    if len(timed) < 2 or any(record.status.failed for record in repeats):
-        return max(repeats, key=weight)
+        return [last]
+    timed: dict[str, list[Record]] = {}
+    for record in filter(measured, repeats):
+        timed.setdefault(conditions(record), []).append(record)
+    if not timed or any(record.status.failed for record in repeats):
+        return [max(repeats, key=weight)]
+    return [_pooled(alike) for alike in timed.values()]
+
+
+def _pooled(timed: list[Record]) -> Record:
+    """Logs can repeat a case. Repeats within a run are not separate evidence, so they become its samples."""
+    if len(timed) == 1:
+        return timed[0]
     values = {name: [float(r.metrics[name]) for r in timed if name in r.metrics] for name in measured(timed[0])}
     medians = {name: statistics.median(found) for name, found in values.items()}
     return msgspec.structs.replace(timed[0], metrics=timed[0].metrics | medians, samples=values)

@@ -44,7 +44,9 @@ def on_device_clock(metric: str, record: Record) -> bool:
     details = record.details
     # A trace times calls one at a time, on a device that idles between them, which is as noisy as a host.
     accelerated = details.get("device_kind") not in ("cpu", "software") and record.kind != "trace"
-    return metric == "device_us" and accelerated and details.get("clock", "host") not in HOST_CLOCKS
+    # ggml's "host, batched" is the host's clock too.
+    clock = str(details.get("clock", "host")).partition(",")[0]
+    return metric == "device_us" and accelerated and clock not in HOST_CLOCKS
 
 
 def unlike(before: Record, after: Record) -> str | None:
