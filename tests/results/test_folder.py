@@ -37,6 +37,13 @@ def test_a_damaged_line_is_named(run):
         list(Run(run).records())
 
 
+@pytest.mark.parametrize("name", ["results.jsonl", "run.json"])
+def test_a_file_that_nests_without_end_is_named(run, name):
+    (run / name).write_text('{"details": {"a": ' + "[" * 100_000 + "\n")
+    with pytest.raises(UsageError, match=name):
+        list(Run(run).records())
+
+
 def test_a_known_failure_that_fails_in_another_way_is_new(tmp_path):
     path = tmp_path / "known.toml"
     path.write_text('[[failure]]\ncase = "sdpa:*dtype=f16"\nstatus = "wrong"\n')

@@ -54,3 +54,13 @@ def test_a_merged_run_and_its_parts_count_once_and_a_late_shard_completes_it(tmp
         runs = find_runs(paths)
         assert sorted(r.case for run in runs for r in run.records() if r.case) == [f"linear:m={i}" for i in "123"]
         assert gaps(runs) == []
+
+
+def test_a_merge_of_a_merged_run_counts_once_beside_its_shards(tmp_path):
+    for index in (1, 2, 3):
+        shard(tmp_path, index, check(case=f"linear:m={index}"))
+    seatrial("merge", "shards/1", "shards/2", "--out", "early", cwd=tmp_path)
+    seatrial("merge", "early", "shards/3", "--out", "all", cwd=tmp_path)
+    for names in (["all", "shards"], ["all", "shards/1"], ["all", "early", "shards/3"]):
+        runs = find_runs(tmp_path / name for name in names)
+        assert sorted(r.case for run in runs for r in run.records() if r.case) == [f"linear:m={i}" for i in "123"]

@@ -22,6 +22,7 @@ from seatrial.core.text import printable, read_small_text, require_format, witho
 FORMAT = 1
 LINE_LIMIT_BYTES = 64 << 20
 _DECODER = msgspec.json.Decoder(Record)
+_DAMAGE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
 class RunInfo(msgspec.Struct, kw_only=True):
@@ -70,7 +71,7 @@ class Run:
             table = msgspec.json.decode(read_small_text(manifest, "run description"), type=dict)
             require_format(table.get("format"), FORMAT, str(manifest))
             self.info = msgspec.convert(table, RunInfo)
-        except msgspec.DecodeError as error:
+        except _DAMAGE as error:
             raise UsageError(f"{manifest} is damaged: {error}.") from error
 
     def records(self) -> Iterator[Record]:
@@ -89,12 +90,12 @@ class Run:
                     continue
                 try:
                     record = _DECODER.decode(line.removeprefix(b"\xef\xbb\xbf"))
-                except (msgspec.DecodeError, UnicodeDecodeError) as error:
+                except _DAMAGE as error:
                     if not line.endswith(b"\n"):
                         if self.info.finished is None:
                             return
                         raise UsageError(f"{self.results} is cut off in line {number}. Copy it again.") from error
-                    with suppress(msgspec.DecodeError, UnicodeDecodeError):
+                    with suppress(*_DAMAGE):
                         require_format(msgspec.json.decode(line, type=dict).get("schema"), SCHEMA, str(self.results))
                     raise UsageError(f"line {number} of {self.results} is not a Record: {error}.") from error
                 if record.schema > SCHEMA:

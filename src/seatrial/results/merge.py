@@ -46,11 +46,13 @@ def distinct(runs: Sequence[Run]) -> list[Run]:
             continue
         # Parts that cannot be read are not known to be duplicates.
         with suppress(UsageError):
-            parts = {msgspec.json.encode(Run(path).info) for path in run.path.glob("parts/*/run.json")}
-            if parts and parts <= present:
+            # A part may be a merged run itself.
+            parts = [Run(path).info for path in run.path.glob("parts/**/run.json") if path.parts[-3] == "parts"]
+            originals = {msgspec.json.encode(info) for info in parts if info.request.get("command") != "merge"}
+            if originals and originals <= present:
                 dropped.add(name)
             elif run.info.finished:
-                dropped |= parts
+                dropped.update(map(msgspec.json.encode, parts))
     return [run for run, name in zip(runs, names, strict=True) if name not in dropped]
 
 
