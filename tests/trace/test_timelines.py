@@ -44,6 +44,12 @@ def test_in_the_file_host_spans_nest_and_no_kernels_of_a_thread_overlap(tmp_path
     assert file["otherData"]["format"] == 1
 
 
+def test_a_kernel_that_is_stamped_before_its_call_has_no_negative_time_in_the_file(tmp_path):
+    write_trace(tmp_path, Timeline(100, [Span("call", 0, 100)], [Span("early", -2.5, 10)]), "gpu", {})
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert [(e["name"], e["ts"], e["dur"]) for e in events if e["ph"] == "X"] == [("call", 2.5, 100), ("early", 0, 10)]
+
+
 def compared(tmp_path, before, after):
     return list(compare_runs([store(tmp_path / "old", [before])], [store(tmp_path / "new", [after])], Rules()))
 

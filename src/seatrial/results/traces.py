@@ -45,7 +45,12 @@ def free_path(folder: Path, stem: str, suffix: str) -> Path:
 
 def write_trace(folder: Path, timeline: Timeline, device: str, about: dict[str, Any]) -> str:
     """Writes Chrome's Trace Event Format, which Perfetto reads, under the first free name. Returns that name."""
-    events = [*_process(1, HOST, timeline.host, nest=True), *_process(2, f"{DEVICE}: {device}", timeline.kernels)]
+    # Perfetto drops an event whose time is negative, and a device's clock can put a kernel before its call.
+    origin_us = min([0.0, *(span.start_us for span in (*timeline.host, *timeline.kernels))])
+    events = [
+        *_process(1, HOST, timeline.host, origin_us, nest=True),
+        *_process(2, f"{DEVICE}: {device}", timeline.kernels, origin_us),
+    ]
     other = {"format": FORMAT, **about, "notes": timeline.notes}
     text = msgspec.json.encode({"displayTimeUnit": "ns", "otherData": other, "traceEvents": events})
     path = free_path(folder, "trace", ".json")
@@ -58,13 +63,13 @@ def write_trace(folder: Path, timeline: Timeline, device: str, about: dict[str, 
     return path.name
 
 
-def _process(pid: int, title: str, spans: list[Span], nest: bool = False) -> Iterator[dict[str, Any]]:
-    """Perfetto drops a span that overlaps another of its thread without lying inside it, so that gets a new thread."""
+def _process(pid: int, title: str, spans: list[Span], origin_us: float, nest: bool = False) -> Iterator[dict[str, Any]]:
+    """To Perfetto, spans of a thread that overlap without nesting are an error, so the later gets a new thread."""
     if spans:
         yield {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": printable(title)}}
     threads: dict[tuple[str, int], tuple[int, list[int]]] = {}
     for span in sorted(spans, key=lambda span: (span.start_us, -span.duration_us if nest else span.duration_us)):
-        start_ns, end_ns = round(span.start_us * 1e3), round(span.end_us * 1e3)
+        start_ns, end_ns = round((span.start_us - origin_us) * 1e3), round((span.end_us - origin_us) * 1e3)
         for spill in count():
             if (span.lane, spill) not in threads:
                 threads[span.lane, spill] = (tid := 1000 * pid + len(threads), [])
