@@ -135,7 +135,12 @@ def test_weights_that_the_hub_cannot_be_asked_for_are_not_said_to_be_missing(tmp
 
 @pytest.mark.parametrize(
     ("content", "said"),
-    [(b"", "not an ExecuTorch program"), (b"\0\0\0\0ET12eh00\x18\0\0\0" + (999).to_bytes(16, "little"), "cut short")],
+    [
+        (b"", "not an ExecuTorch program"),
+        (b"\0\0\0\0ET12eh00\x18\0\0\0" + (999).to_bytes(16, "little"), "cut short"),
+        (b"\0\0\0\0ET12" + bytes(64), "damaged"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+    ],
 )
 def test_a_bad_program_is_refused_before_a_runtime_sees_it(tmp_path, content, said):
     (tmp_path / "m.pte").write_bytes(content)

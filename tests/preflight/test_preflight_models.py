@@ -170,3 +170,11 @@ def test_a_program_gives_the_memory_that_executorch_planned(tmp_path):
         (cut := tmp_path / f"{length}.pte").write_bytes(path.read_bytes()[:length])
         with pytest.raises(UsageError, match="cut"):
             judged(cut)
+
+
+def test_a_program_without_a_method_is_refused_and_does_not_fit_as_an_empty_one(tmp_path):
+    (path := tmp_path / "zeros.pte").write_bytes(
+        Path(__file__).with_name("embedding.pte").read_bytes()[:8] + bytes(999)
+    )
+    with pytest.raises(UsageError, match="damaged"):
+        judged(path)

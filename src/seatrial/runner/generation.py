@@ -14,7 +14,7 @@ from seatrial.core.text import read_small_text, without_surrogates
 from seatrial.models.config import kind_of
 from seatrial.models.model import Model, known_quant, open_model
 from seatrial.models.plan import BUILT_IN_TEXT, Plan, Source
-from seatrial.models.stored import require_whole
+from seatrial.models.pte_file import read_pte
 from seatrial.models.tokenizer import Tokenizer, find_tokenizer, open_tokenizer
 from seatrial.ops import span
 from seatrial.runner.protocol import Job
@@ -116,7 +116,7 @@ def find_source(
     if reference and not program:
         raise UsageError("--reference goes with a .pte file. Any other model is its own reference.")
     if program:
-        _require_program(program)
+        read_pte(program)
     if program and quant and not reference:
         raise UsageError("a .pte file is quantised already. --quant says how, for --reference to imitate.")
     model = None if program and not reference else open_model(reference or name, quant)
@@ -132,22 +132,6 @@ def find_source(
         if (shown := without_surrogates(text)) != text:
             raise UsageError(f"the path {shown} is not UTF-8, which a model's files need. Rename or move it.")
     return source, model
-
-
-def _require_program(path: Path) -> None:
-    """By the extended header of ExecuTorch's schema/extended_header.h, where a file has one."""
-    try:
-        with path.open("rb") as file:
-            start = file.read(40)
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}.") from error
-    if start[4:6] != b"ET":
-        raise UsageError(f"{path} is not an ExecuTorch program: it lacks the mark ET in its first eight bytes.")
-    if start[8:10] == b"eh":
-        length, program, segments_at, segments = (
-            int.from_bytes(start[at:end], "little") for at, end in ((12, 16), (16, 24), (24, 32), (32, 40))
-        )
-        require_whole(path, max(program, segments_at + segments * (length >= 32)))
 
 
 def counts(flag: str, text: str, least: int) -> list[int]:

@@ -22,7 +22,6 @@ from seatrial.backends.executorch.delegates import Delegate
 from seatrial.backends.executorch.export import _short, versions
 from seatrial.backends.executorch.llm.decoder import Decoder, Embed, Head, Layer, Recipe, layer_names
 from seatrial.backends.executorch.llm.linker import Linker, digest
-from seatrial.backends.executorch.llm.program import PRODUCTS
 from seatrial.backends.torch.backend import DTYPES
 from seatrial.core.dtypes import FLOATS, NUMPY
 from seatrial.core.errors import Unsupported
@@ -31,6 +30,7 @@ from seatrial.models.checkpoints import Weight
 from seatrial.models.model import GROUP_SIZE, Model
 from seatrial.quant.tensor import Quantized
 
+PRODUCTS = ("linear", "mm", "addmm")
 _VERSION = 1
 # Those that keep each weight as a piece of its own, which the linker can swap.
 _LINKED = (None, "XnnpackBackend")

@@ -1,24 +1,25 @@
 """What each kind of program says of its arithmetic, and of the share of it that its delegate runs."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from seatrial.backends.executorch.arithmetic import declare
 from seatrial.backends.executorch.delegates import DELEGATES
-from seatrial.backends.executorch.llm.convert import Export, as_8da4w
+from seatrial.backends.executorch.llm.convert import PRODUCTS, Export, as_8da4w
 from seatrial.backends.executorch.llm.decoder import Recipe
-from seatrial.backends.executorch.llm.program import PRODUCTS, read_contents
-from seatrial.backends.executorch.llm.runner import FLOAT_TYPES, Runner
+from seatrial.backends.executorch.llm.runner import Runner
 from seatrial.backends.grouped_codes import require_formats
 from seatrial.core.case import Case
-from seatrial.core.dtypes import NUMPY
+from seatrial.core.dtypes import FLOATS, NUMPY
 from seatrial.core.errors import Unsupported
 from seatrial.core.numerics import Numerics
 from seatrial.models.architecture import EMBEDDING
 from seatrial.models.cache import Progress
 from seatrial.models.model import Model
+from seatrial.models.pte_file import read_pte
 
 _WITH_LLM_OPS = ("xnnpack", "portable", "vulkan")
 # export_llm gives these static shapes too.
@@ -63,7 +64,7 @@ class ExportedEngine(Runner):
 
     def convert(self, progress: Progress) -> None:
         path, share = self._export.cached(progress)
-        self.use(path, read_contents(path))
+        self.use(path, read_pte(path))
         self.kernels = f"ExecuTorch's own {self._products} kernels, with no delegate"
         self.details["portable_ops"] = share.left
         if self._delegate.runtime_name:
@@ -85,30 +86,34 @@ class ExportedEngine(Runner):
 class ProgramEngine(Runner):
     def __init__(self, delegate: str, path: Path, context_tokens: int) -> None:
         super().__init__(context_tokens)
-        contents, own = read_contents(path), DELEGATES[delegate]
-        self.use(path, contents)
-        self.details |= {"delegate_calls": dict(contents.delegates), "portable_ops": dict(contents.kernels)}
+        program, own = read_pte(path), DELEGATES[delegate]
+        forward = self.use(path, program)
+        kernels = Counter(sorted(name.rpartition("::")[2] for name in forward.kernels.elements()))
+        self.details |= {"delegate_calls": dict(forward.delegates), "portable_ops": dict(kernels)}
         names = {known.runtime_name: name for name, known in DELEGATES.items()}
         # XNNPACK often takes what a GPU's delegate leaves.
-        others = contents.delegates.keys() - {own.runtime_name, "XnnpackBackend" if own.kind != "cpu" else None}
-        if others or (own.runtime_name and own.runtime_name not in contents.delegates):
-            found = min(others or contents.delegates, default=None)
+        others = forward.delegates.keys() - {own.runtime_name, "XnnpackBackend" if own.kind != "cpu" else None}
+        if others or (own.runtime_name and own.runtime_name not in forward.delegates):
+            found = min(others or forward.delegates, default=None)
             advice = (
                 f"Run it with --backend executorch:{names[found]}" if found in names else "Seatrial cannot run that"
             )
             reason = f"{path.name} was lowered to {found or 'no delegate'}, and not to {own.title}. {advice}"
             raise Unsupported(reason, details=self.details)
-        left = sum(contents.kernels[name] for name in PRODUCTS)
+        left = sum(kernels[name] for name in PRODUCTS)
         if own.runtime_name and left:
             reason = (
                 f"{path.name} leaves {left} matrix products to the portable kernels, so it is no run of {own.title}"
             )
             raise Unsupported(reason, details=self.details)
         calls = ", ".join(
-            f"{count} calls of {DELEGATES[names[name]].title}" for name, count in contents.delegates.items()
+            f"{count} calls of {DELEGATES[names[name]].title}" for name, count in forward.delegates.items()
         )
-        self.kernels = f"{calls or 'no delegate'}, and {contents.kernels.total()} of ExecuTorch's own kernels"
+        self.kernels = f"{calls or 'no delegate'}, and {kernels.total()} of ExecuTorch's own kernels"
         # A blob does not say how it computes. The logits' dtype is the best sign, but Core ML's default is f16.
-        dtype = FLOAT_TYPES.get(contents.outputs[0].scalar_type, "f32") if contents.outputs[0] else "f32"
+        dtype = logits.dtype if (logits := forward.outputs[0]) and logits.dtype in FLOATS else "f32"
         dtype = "f16" if dtype == "f32" and own.kind != "cpu" else dtype
-        self.numerics = _numerics(delegate, dtype, contents.quantised, dtype)
+        # XNNPACK names the scales of its quantised weights so.
+        quantised = any(name.startswith("scale_") for name in program.named_segments)
+        quantised |= any(name.startswith("torchao::") or "quantize_per" in name for name in forward.kernels)
+        self.numerics = _numerics(delegate, dtype, quantised, dtype)

@@ -19,12 +19,10 @@ from executorch.extension.pybindings import portable_lib
 
 from seatrial.backends.engine import Engine
 from seatrial.backends.executorch.call import _explained
-from seatrial.backends.executorch.llm.program import Contents
 from seatrial.core.errors import UsageError
+from seatrial.models.pte_file import CONTEXT_METHODS, Method, Program
 
-# The numbers of schema/scalar_type.fbs.
-INTEGERS = {3: torch.int32, 4: torch.int64}
-FLOAT_TYPES = {5: "f16", 6: "f32", 15: "bf16"}
+_INTEGERS = {"i32": torch.int32, "i64": torch.int64}
 # What the portable index_put and ExecuTorch's update_cache say of a position past the cache.
 _PAST_THE_CACHE = re.compile(r"Index (\d+) is out of bounds .* with size \1\b|start_pos.* must be less than")
 
@@ -38,12 +36,15 @@ class Runner(Engine):
         self._context_tokens = context_tokens
         self._output: torch.Tensor | None = None
 
-    def use(self, path: Path, contents: Contents) -> None:
-        inputs = [slot for slot in contents.inputs if slot and slot.scalar_type in INTEGERS]
+    def use(self, path: Path, program: Program) -> Method:
+        """Returns the program's `forward`."""
+        if (forward := program.methods.get("forward")) is None:
+            raise UsageError(f"{path} has no method `forward`, only {', '.join(list(program.methods)[:8])}.")
+        inputs = [slot for slot in forward.inputs if slot and slot.dtype in _INTEGERS]
         ranks = [len(slot.shape) for slot in inputs]
-        gives = contents.outputs[0] if contents.outputs else None
-        if len(inputs) < len(contents.inputs) or ranks not in ([2], [2, 1]) or inputs[0].shape[0] != 1 or not gives:
-            shapes = ", ".join(str(list(slot.shape)) if slot else "a number" for slot in contents.inputs) or "nothing"
+        gives = forward.outputs[0] if forward.outputs else None
+        if len(inputs) < len(forward.inputs) or ranks not in ([2], [2, 1]) or inputs[0].shape[0] != 1 or not gives:
+            shapes = ", ".join(str(list(slot.shape)) if slot else "a number" for slot in forward.inputs) or "nothing"
             raise UsageError(
                 f"{path} is not a language model that Seatrial can call: its `forward` takes {shapes}, "
                 "and not integer tokens [1, n] with or without their positions."
@@ -55,15 +56,16 @@ class Runner(Engine):
                 "Export it with a cache, or with dynamic shapes."
             )
         self._path, self._piece = path, tokens.shape[1]
-        self._dtypes = [INTEGERS[slot.scalar_type] for slot in inputs]
+        self._dtypes = [_INTEGERS[slot.dtype] for slot in inputs]
         self._has_cache, self._each_position = len(inputs) == 2, len(inputs) == 2 and inputs[1].shape != (1,)
         self.details |= {"file": str(path), "kv_cache": self._has_cache, "tokens_a_call": self._piece}
         self.metrics["program_bytes"] = path.stat().st_size
+        return forward
 
     def load(self) -> None:
         self.profile(False)
         names = {self._program.get_method_name(index) for index in range(self._program.num_methods())}
-        stated = next((name for name in ("get_max_context_len", "get_max_seq_len") if name in names), None)
+        stated = next((name for name in CONTEXT_METHODS if name in names), None)
         limit = self._program.load_method(stated)([])[0] if stated else None
         if (limit := limit if self._has_cache else self._piece) and limit < self._context_tokens:
             raise self._too_short(limit)
