@@ -250,3 +250,23 @@ def test_the_cache_drops_old_entries_over_its_limit_and_keeps_those_in_use(tmp_p
     os.utime(old, (0, 0))
     cache.cached("e", 3, lambda folder: None, print)
     assert (old.exists(), recent.exists()) == (False, True)
+
+
+def test_a_cache_whose_parent_cannot_be_made_is_bad_usage(tmp_path, monkeypatch):
+    (tmp_path / "link").symlink_to(tmp_path / "absent")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "link/cache"))
+    with pytest.raises(UsageError, match="XDG_CACHE_HOME moves it"):
+        cache.cached("e", 1, lambda folder: None, print)
+
+
+@pytest.mark.parametrize("name", ["~no-such-user/model", "./" + "a" * 300], ids=["no such home", "too long"])
+def test_a_path_that_cannot_be_looked_up_does_not_exist(name):
+    assert Generation(model=name).request()["model"] == name
+    assert "does not exist" in refusal(name)
+    assert "does not exist" in refusal("tiny", tokenizer=name)
+
+
+def test_a_tokenizer_that_cannot_encode_the_text_is_refused(tmp_path):
+    model = {"type": "WordLevel", "vocab": {"a": 0}, "unk_token": "absent"}
+    (path := tmp_path / "tokenizer.json").write_text(json.dumps({"version": "1.0", "model": model}))
+    assert "cannot encode the text" in refusal("tiny", tokenizer=str(path))

@@ -50,7 +50,8 @@ def cached(label: str, key: object, make: Callable[[Path], None], progress: Prog
                 shutil.rmtree(partial, ignore_errors=True)
         entry.touch()
     except OSError as error:
-        if error.filename and not str(error.filename).startswith(str(root)):
+        place = Path(str(error.filename or root))
+        if not (place.is_relative_to(root) or root.is_relative_to(place)):
             raise
         raise UsageError(f"cannot write in {root}: {error.strerror or error}. XDG_CACHE_HOME moves it.") from error
     finally:

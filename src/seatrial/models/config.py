@@ -61,9 +61,14 @@ def load_shape(model: str) -> ModelShape:
     return shape_of(read_config(model), model)
 
 
+def path_of(name: str) -> Path:
+    """As a shell reads it: the `~` of a user who does not exist stays, where `Path.expanduser` raises."""
+    return Path(os.path.expanduser(name))  # noqa: PTH111
+
+
 def kind_of(model: str) -> Kind:
     """What a name stands for. A built-in shape wins over a folder of the same name, which `./` then reaches."""
-    path, built_in = Path(model).expanduser(), built_in_shapes()
+    path, built_in = path_of(model), built_in_shapes()
     if model in built_in:
         return "random"
     if os.path.exists(path):  # noqa: PTH110 (Path.exists raises for a name that is too long)
@@ -77,7 +82,7 @@ def kind_of(model: str) -> Kind:
 
 def read_config(model: str) -> dict[str, Any]:
     """The keys of a config.json, wherever they came from."""
-    path, kind = Path(model).expanduser(), kind_of(model)
+    path, kind = path_of(model), kind_of(model)
     if kind == "random":
         return built_in_shapes()[model]
     if kind == "pte":

@@ -18,7 +18,7 @@ from seatrial.models import safetensors_file
 from seatrial.models.architecture import EMBEDDING, OUTPUT, Architecture, architecture_of
 from seatrial.models.cache import Progress, cached
 from seatrial.models.checkpoints import ROPE_DIVISORS, Checkpoint, Files, GgufTensors, Seeded, Weight
-from seatrial.models.config import Kind, gguf_config, kind_of, read_config, shape_of
+from seatrial.models.config import Kind, gguf_config, kind_of, path_of, read_config, shape_of
 from seatrial.models.gguf_file import read_gguf
 from seatrial.models.hub import download_weights
 from seatrial.models.stored import StoredTensor
@@ -179,7 +179,7 @@ def _in_folder(path: Path) -> tuple[Path, dict[str, StoredTensor]]:
 def open_model(name: str, quant: str | None = None, seed: int = 0, location: str | None = None) -> Model:
     """Reads headers alone, after downloading a Hugging Face model. `location` is an earlier result's `path`."""
     quant, where = known_quant(quant), location or name
-    kind, path = kind_of(where), Path(where).expanduser()
+    kind, path = kind_of(where), path_of(where)
     checkpoint: Checkpoint
     if kind == "gguf":
         file = read_gguf(path)

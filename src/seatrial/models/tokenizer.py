@@ -1,11 +1,13 @@
 """Text to tokens and back, from a tokenizer.json, a tiktoken file or a GGUF file's own vocabulary."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
 from seatrial.core.errors import UsageError
 from seatrial.models import vocabularies
+from seatrial.models.config import path_of
 from seatrial.models.gguf_file import is_gguf, read_gguf
 from seatrial.models.hub import HUB_NAME, download
 
@@ -37,7 +39,13 @@ class _Trained(Tokenizer):
         self.size = 1 + max(*ids, *(token["id"] for token in definition.get("added_tokens", ())), 0)
 
     def encode(self, text: str) -> list[int]:
-        return [*self._first, *map(int, self._inner.encode(text.encode(errors="replace").decode()).ids)]
+        try:
+            ids = self._inner.encode(text.encode(errors="replace").decode()).ids
+        except (
+            Exception
+        ) as error:  # A plain one, as for a word that the vocabulary lacks with no token for the unknown.
+            raise UsageError(f"the tokenizer cannot encode the text: {str(error)[:200].rstrip('.')}.") from error
+        return [*self._first, *map(int, ids)]
 
     def decode(self, tokens: list[int]) -> str:
         # A model's output layer is often padded past its last token.
@@ -46,11 +54,11 @@ class _Trained(Tokenizer):
 
 def find_tokenizer(given: str | None, model: Path | None, name: str) -> Path | None:
     """The file that `--tokenizer` names, or else the model's own. None for random weights."""
-    if given and not Path(given).expanduser().exists():
+    if given and not os.path.exists(path_of(given)):  # noqa: PTH110 (as in kind_of)
         if given.startswith(".") or not HUB_NAME.fullmatch(given) or given.endswith((".json", ".model", ".gguf")):
             raise UsageError(f"the tokenizer {given} does not exist.")
         return download(given, "tokenizer.json")
-    place = Path(given).expanduser() if given else model
+    place = path_of(given) if given else model
     if place is None or (given and place.is_file()) or is_gguf(place):
         return place and place.absolute()
     folder = place if place.is_dir() else place.parent

@@ -11,7 +11,7 @@ import msgspec
 
 from seatrial.core.errors import UsageError
 from seatrial.core.text import read_small_text, without_surrogates
-from seatrial.models.config import kind_of
+from seatrial.models.config import kind_of, path_of
 from seatrial.models.model import Model, known_quant, open_model
 from seatrial.models.plan import BUILT_IN_TEXT, Plan, Source
 from seatrial.models.pte_file import read_pte
@@ -48,7 +48,7 @@ class Generation:
         stamps = {}
         for name in filter(None, (self.model, self.reference, self.text, self.tokenizer)):
             with suppress(OSError, ValueError):
-                path = Path(name).expanduser()
+                path = path_of(name)
                 paths = [*path.glob("*.json"), *path.glob("*.safetensors")] if path.is_dir() else [path]
                 stats = sorted((each.name, each.stat().st_size, each.stat().st_mtime_ns) for each in paths)
                 stamps[f"{name} at stamp"] = f"{zlib.crc32(repr(stats).encode()):08x}"
@@ -112,7 +112,7 @@ def find_source(
     name: str, quant: str | None = None, tokenizer: str | None = None, reference: str | None = None
 ) -> tuple[Source, Model | None]:
     """Downloads what is not here yet, and reads its headers."""
-    program = Path(name).expanduser().absolute() if kind_of(name) == "pte" else None
+    program = path_of(name).absolute() if kind_of(name) == "pte" else None
     if reference and not program:
         raise UsageError("--reference goes with a .pte file. Any other model is its own reference.")
     if program:

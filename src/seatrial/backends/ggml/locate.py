@@ -50,7 +50,7 @@ def find_library(named: str | None) -> Path:
             "ggml is not installed: run `conda install -c conda-forge llama.cpp` or `brew install llama.cpp`, "
             "or name a build with --backend ggml,lib=PATH."
         )
-    path = Path(named).expanduser().absolute()
+    path = Path(os.path.expanduser(named)).absolute()  # noqa: PTH111 (Path's raises for a user who does not exist)
     if path.is_file():
         return path
     if not path.is_dir():

@@ -10,7 +10,7 @@ from seatrial.core.dtypes import FLOATS, NUMPY
 from seatrial.core.errors import UsageError
 from seatrial.models import safetensors_file
 from seatrial.models.architecture import architecture_of
-from seatrial.models.config import Kind, gguf_config, read_config, shape_of
+from seatrial.models.config import Kind, gguf_config, path_of, read_config, shape_of
 from seatrial.models.gguf_file import read_gguf
 from seatrial.models.hub import hub_errors
 from seatrial.models.stored import StoredTensor
@@ -83,7 +83,7 @@ def _on_the_hub(model: str) -> list[Tensor]:
 
 
 def read_contents(model: str, kind: Kind) -> Contents:
-    path = Path(model).expanduser()
+    path = path_of(model)
     if kind == "gguf":
         file = read_gguf(path)
         family = file.metadata.get("general.architecture")

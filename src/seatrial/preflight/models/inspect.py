@@ -3,12 +3,11 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
-from pathlib import Path
 
 from seatrial.core.errors import UsageError, unknown_name
 from seatrial.core.profile import Profile
 from seatrial.core.record import Record
-from seatrial.models.config import kind_of
+from seatrial.models.config import kind_of, path_of
 from seatrial.models.model import known_quant
 from seatrial.preflight.models.contents import read_contents
 from seatrial.preflight.models.estimate import estimate
@@ -32,7 +31,7 @@ def _footprint(request: Request, profile: Profile) -> Footprint:
     if kind == "pte":
         if quant:
             raise UsageError("--quant does not apply to a .pte file, whose formats were fixed at its export.")
-        return _program(Path(model).expanduser())
+        return _program(path_of(model))
     contents = _contents(model, kind)
     if not contents.tensors:
         raise UsageError(f"{model} holds no tensor.")
