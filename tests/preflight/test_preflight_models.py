@@ -17,6 +17,7 @@ from seatrial.backends.base import Context
 from seatrial.core.errors import UsageError
 from seatrial.core.profile import load_profile
 from seatrial.models import safetensors_file
+from seatrial.models.architecture import EMBEDDING, OUTPUT
 from seatrial.models.model import open_model
 from seatrial.preflight.models.inspect import inspect_model
 from seatrial.preflight.request import Request
@@ -178,3 +179,31 @@ def test_a_program_without_a_method_is_refused_and_does_not_fit_as_an_empty_one(
     )
     with pytest.raises(UsageError, match="damaged"):
         judged(path)
+
+
+def test_a_file_is_not_judged_by_the_weights_of_another_in_its_folder(tmp_path):
+    write_folder(tmp_path, CONFIGS["llama"])
+    (tmp_path / "tuned.safetensors").write_bytes((tmp_path / "model.safetensors").read_bytes())
+    assert judged(tmp_path / "model.safetensors")["working_set"].status == "pass"
+    with pytest.raises(UsageError, match="no part of the model"):
+        judged(tmp_path / "tuned.safetensors")
+
+
+def test_some_of_a_models_shards_are_not_judged_as_the_whole(tmp_path):
+    write_folder(tmp_path, CONFIGS["llama"], shards=2)
+    (tmp_path / safetensors_file.INDEX).unlink()
+    (tmp_path / "model-0.safetensors").rename(tmp_path / "model-00001-of-00002.safetensors")
+    (tmp_path / "model-1.safetensors").rename(late := tmp_path / "download")
+    with pytest.raises(UsageError, match="has 1 of the 2 shards"):
+        judged(tmp_path)
+    late.rename(tmp_path / "model-00002-of-00002.safetensors")
+    assert judged(tmp_path)["working_set"].backend == "native"
+
+
+def test_the_models_that_llm_opens_are_judged_too(tmp_path):
+    """A GGUF file with the name that Ollama gives it, and tied weights under the output layer's name."""
+    write_gguf(tmp_path / "sha256-0a1b", CONFIGS["llama"])
+    status, records = preflighted("sha256-0a1b", "--target", "m1-8gb", cwd=tmp_path)
+    assert (status, records["m1-8gb", "largest_tensor"]["backend"]) == (0, "ggml")
+    tied = write_folder(tmp_path / "tied", CONFIGS["qwen2"], change=lambda w: w.update({OUTPUT: w.pop(EMBEDDING)}))
+    assert judged(tied)["working_set"].backend == "native"

@@ -165,17 +165,6 @@ def known_quant(quant: str | None) -> str | None:
     return quant and quant.lower()
 
 
-def _in_folder(path: Path) -> tuple[Path, dict[str, StoredTensor]]:
-    """A file stands for its folder's model, so it must be a part of that."""
-    folder = path if path.is_dir() else path.parent
-    tensors = safetensors_file.read_folder(folder)
-    parts = {folder, folder / "config.json", *(tensor.path for tensor in tensors.values())}
-    if path not in parts:
-        advice = "Put it in a folder of its own, as model.safetensors beside config.json"
-        raise UsageError(f"{path} is no part of the model that its folder holds. {advice}.")
-    return folder, tensors
-
-
 def open_model(name: str, quant: str | None = None, seed: int = 0, location: str | None = None) -> Model:
     """Reads headers alone, after downloading a Hugging Face model. `location` is an earlier result's `path`."""
     quant, where = known_quant(quant), location or name
@@ -197,7 +186,7 @@ def open_model(name: str, quant: str | None = None, seed: int = 0, location: str
         if kind == "random":
             checkpoint = Seeded(architecture, shape_of(config, name).dtype, seed)
         else:
-            path, tensors = _in_folder(download_weights(name) if kind == "hub" else path)
+            path, tensors = safetensors_file.read_model(download_weights(name) if kind == "hub" else path)
             if architecture.tied and EMBEDDING not in tensors and OUTPUT in tensors:
                 # Of two names for one tensor, safetensors' `save_model` keeps the first in the alphabet.
                 tensors[EMBEDDING] = tensors[OUTPUT]

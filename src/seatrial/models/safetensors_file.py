@@ -2,6 +2,8 @@
 
 import json
 import math
+import re
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -16,6 +18,7 @@ INDEX = "model.safetensors.index.json"
 _HEADER_BYTES = 100_000_000
 _ITEM_BYTES = {"f32": 4, "f16": 2, "bf16": 2, "u8": 1}
 PICKLE_SUFFIXES = (".bin", ".pth", ".pt", ".ckpt")
+_SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})\.safetensors")
 
 
 class _Entry(msgspec.Struct):
@@ -64,6 +67,14 @@ def shard_names(index: Path) -> list[str]:
     return sorted(set(shards))
 
 
+def _require_every_shard(paths: list[Path]) -> None:
+    """Without an index, the shards' names alone tell of a download that stopped."""
+    found = Counter((shard[1], int(shard[2])) for path in paths if (shard := _SHARD.fullmatch(path.name)))
+    for (stem, total), count in found.items():
+        if count < total:
+            raise UsageError(f"{paths[0].parent} has {count} of the {total} shards of {stem}. Get the others.")
+
+
 def read_folder(folder: Path) -> dict[str, StoredTensor]:
     """The tensors of a Hugging Face model, in one file or in shards."""
     if (folder / "model.safetensors").exists():
@@ -72,6 +83,7 @@ def read_folder(folder: Path) -> dict[str, StoredTensor]:
         paths = [folder / name for name in shard_names(folder / INDEX)]
     else:
         paths = sorted(folder.glob("[!.]*.safetensors"))
+        _require_every_shard(paths)
     if missing := [path.name for path in paths if not path.exists()]:
         raise UsageError(f"{folder} lacks {', '.join(missing)}, which {INDEX} names.")
     if not paths:
@@ -79,6 +91,17 @@ def read_folder(folder: Path) -> dict[str, StoredTensor]:
         why = " Its weights are pickles, which can run code, so they are not loaded." if pickled else ""
         raise UsageError(f"{folder} has no .safetensors file.{why}")
     return {name: tensor for path in paths for name, tensor in read_header(path).items()}
+
+
+def read_model(path: Path) -> tuple[Path, dict[str, StoredTensor]]:
+    """The folder and its tensors. A file stands for its folder's model, so it must be a part of that."""
+    folder = path if path.is_dir() else path.parent
+    tensors = read_folder(folder)
+    parts = {folder, folder / "config.json", *(tensor.path for tensor in tensors.values())}
+    if path not in parts:
+        advice = "Put it in a folder of its own, as model.safetensors beside config.json"
+        raise UsageError(f"{path} is no part of the model that its folder holds. {advice}.")
+    return folder, tensors
 
 
 def header(tensors: Mapping[str, tuple[str, tuple[int, ...]]]) -> bytes:

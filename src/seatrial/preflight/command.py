@@ -9,6 +9,7 @@ from typing import Any
 from seatrial.core.errors import UsageError, unknown_name
 from seatrial.core.profile import Profile, built_in_profiles, load_profile
 from seatrial.core.record import NOT_INSTALLED, Record
+from seatrial.models.gguf_file import is_gguf
 from seatrial.preflight.architecture import Architecture, architectures
 from seatrial.preflight.request import Compilers, Request
 from seatrial.report.fit import FitView
@@ -66,7 +67,7 @@ def _kind_of(subject: str) -> _Kind:
         if not path.is_file():
             raise unknown_name("file", subject, sorted(map(str, path.parent.glob(f"*{suffix}")))[:20])
         return _BY_SUFFIX[suffix]
-    if path.is_file() and suffix not in _MODEL_SUFFIXES:
+    if path.is_file() and suffix not in _MODEL_SUFFIXES and not is_gguf(path):
         raise UsageError(f"preflight reads {', '.join([*_BY_SUFFIX, *_MODEL_SUFFIXES])} files, and not {subject}.")
     return _MODEL
 

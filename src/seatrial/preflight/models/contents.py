@@ -104,4 +104,4 @@ def read_contents(model: str, kind: Kind) -> Contents:
         # A config alone gives every tensor of an architecture that Seatrial knows.
         with suppress(UsageError):
             return Contents(_implied(config, model), config)
-    return Contents(_listed(safetensors_file.read_folder(folder)), config)
+    return Contents(_listed(safetensors_file.read_model(path)[1]), config)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from seatrial.backends.native.footprint import WEIGHT_BITS, footprint
 from seatrial.core.errors import UsageError
 from seatrial.core.storage import GUARD_BYTES
-from seatrial.models.architecture import architecture_of
+from seatrial.models.architecture import EMBEDDING, OUTPUT, architecture_of
 from seatrial.models.checkpoints import gguf_name
 from seatrial.preflight.models.contents import Contents
 from seatrial.preflight.models.footprint import Footprint, Pool, Working
@@ -21,6 +21,8 @@ def _pool(buffers: Mapping[str, int]) -> Pool:
 def on_native(contents: Contents, model: str, quant: str | None, buffer_bytes: int | None) -> Footprint:
     """Raises UsageError for a model that `native` does not run."""
     shape, stored = architecture_of(contents.config, model), {tensor.name: tensor for tensor in contents.tensors}
+    if shape.tied and OUTPUT in stored:
+        stored.setdefault(EMBEDDING, stored[OUTPUT])
     tensors = {}
     for name, size in shape.shapes().items():
         tensor = stored.get(name) or stored.get(gguf_name(name))
