@@ -69,3 +69,8 @@ def test_a_gguf_file_gives_the_same_shape_and_a_cut_one_a_message(tmp_path):
 def test_a_bad_config_names_its_fault(tmp_path, config, said):
     with pytest.raises(UsageError, match=said):
         load_shape(folder(tmp_path, config))
+
+
+def test_a_config_that_leaves_ropes_base_unsaid_still_gives_its_rope(tmp_path):
+    unsaid = ids(folder(tmp_path, {key: value for key, value in CONFIG.items() if key != "rope_theta"}))
+    assert unsaid == ids(folder(tmp_path, CONFIG | {"rope_theta": 10_000}))

@@ -111,10 +111,20 @@ def test_a_gguf_file_is_known_by_its_content_and_has_its_tokenizer(tmp_path):
     assert job.options["plan"]["prompt"] == [257]
 
 
-def test_the_early_key_for_linear_rope_scaling_is_read(tmp_path):
+@pytest.mark.parametrize(
+    ("keys", "divisor"),
+    [
+        ({"scale_linear": 4.0}, 4),
+        ({"scaling.factor": 4.0}, 4),
+        ({"scaling.type": "linear", "scale_linear": 4.0}, 4),
+        ({"scaling.type": "linear"}, 1),
+        ({"scaling.type": "none", "scale_linear": 4.0}, 1),
+    ],
+)
+def test_linear_rope_scaling_is_read_as_llama_cpp_reads_it(tmp_path, keys, divisor):
     file = read_gguf(Path(write_gguf(tmp_path / "m.gguf", LLAMA)))
-    file.metadata["llama.rope.scale_linear"] = 4.0
-    assert set(architecture_of(gguf_config(file), "m").frequency_divisors()) == {4}
+    file.metadata.update({f"llama.rope.{key}": value for key, value in keys.items()})
+    assert set(architecture_of(gguf_config(file), "m").frequency_divisors()) == {divisor}
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems have no such names")

@@ -109,17 +109,17 @@ def gguf_config(file: GgufFile) -> dict[str, Any]:
     config = {name: metadata[key] for name, suffix in _GGUF_KEYS.items() if (key := f"{family}.{suffix}") in metadata}
     if isinstance(tokens := metadata.get("tokenizer.ggml.tokens"), Strings):
         config.setdefault("vocab_size", len(tokens))
-    if (scaling := metadata.get(f"{family}.rope.scaling.type", "none")) != "none":
-        config["rope_scaling"] = {"rope_type": scaling, "factor": metadata.get(f"{family}.rope.scaling.factor")}
-    elif factor := metadata.get(f"{family}.rope.scale_linear"):
-        # Early files say it this way, and llama.cpp still reads them.
-        config["rope_scaling"] = {"rope_type": "linear", "factor": factor}
+    # As llama.cpp reads them: a factor without a type is linear, and early files have another key for it.
+    scaling = metadata.get(f"{family}.rope.scaling.type", "linear")
+    factor = metadata.get(f"{family}.rope.scaling.factor", metadata.get(f"{family}.rope.scale_linear"))
+    if scaling != "none" and (factor or scaling != "linear"):
+        config["rope_scaling"] = {"rope_type": scaling, "factor": factor}
     implied = {
         "model_type": family,
         "torch_dtype": "float16",
         "tie_word_embeddings": "output.weight" not in file.tensors,
     }
-    return implied | ({"rope_theta": 10_000.0} if "rms_norm_eps" in config else {}) | config
+    return implied | config
 
 
 def config_number(config: dict[str, Any], model: str, *names: str, default: float | None = None) -> Any:
@@ -156,7 +156,8 @@ def shape_of(config: dict[str, Any], model: str) -> ModelShape:
         norm="rms_norm" if rms else "layer_norm",
         eps=number("rms_norm_eps", "layer_norm_eps", "layer_norm_epsilon", default=1e-5),
         activation=activation if "gelu" in activation else "swiglu" if rms else "gelu",
-        rope_theta=number("rope_theta", default=0) or None,
+        # Llama 2's config, like early GGUF files, leaves the usual base unsaid.
+        rope_theta=number("rope_theta", default=10_000 if rms else 0) or None,
         experts=experts,
         top=number("num_experts_per_tok", default=1),
         dtype=_DTYPES.get(str(config.get("dtype") or config.get("torch_dtype")), "f32"),
