@@ -69,6 +69,19 @@ def test_a_split_file_is_loaded_by_its_first_part(run, tmp_path):
     assert (record.status, Path(record.details["file"]).name) == ("pass", "m-00001-of-00002.gguf")
 
 
+def test_the_buffers_of_every_part_of_a_split_file_are_counted(run, tmp_path):
+    write_gguf(tmp_path / "m.gguf", CONFIGS["qwen2"], split_max_tensors=14)
+    first = tmp_path / "m-00001-of-00002.gguf"
+    counted = sum(size for name, size in run(first).details["buffers"].items() if name.endswith("model"))
+    assert counted == pytest.approx(sum(tensor.size_bytes for tensor in read_gguf(first).tensors.values()), rel=0.02)
+
+
+def test_any_format_with_blocks_of_256_is_declared_to_round_its_activations_in_such_blocks(run, tmp_path):
+    wide = CONFIGS["qwen2"] | {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4}
+    record = run(write_gguf(tmp_path / "m.gguf", wide, lambda name: "tq2_0"))
+    assert (record.status, record.details["numerics"]["operands"]) == ("pass", "int8_block256"), record.message
+
+
 @pytest.mark.parametrize("source", ["llama", "gguf"])
 def test_llama_cpps_own_programs_read_the_converted_tokenizer(models, source):
     expected = open_tokenizer(Path(models["llama"]) / "tokenizer.json").encode(TEXT)

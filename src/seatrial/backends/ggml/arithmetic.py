@@ -74,10 +74,11 @@ def _cpu(work: _Work, case: Case, stream: Stream) -> Arithmetic:
             return Arithmetic()
         return Arithmetic(stored_every=1, accumulate="f16" if f16_vectors else "f32")
     if work.multiplies:
-        # ggml-cpu/ggml-cpu.c: activations are converted to the weights' vec_dot_type. That is Q8_K for K-quants, Q8_0
-        # for the other quantised types, and the weights' own type for floats.
+        # ggml-cpu/ggml-cpu.c: activations are converted to the weights' vec_dot_type. That is Q8_K for the types with
+        # blocks of 256, Q8_0 or Q8_1 for the other quantised types, and the weights' own type for floats.
         if work.quantised:
-            return Arithmetic(activations="int8_block256" if work.weights.endswith("_k") else "int8_block32")
+            large = work.weights.endswith("_k") or (work.weights.startswith(("iq", "tq")) and work.weights != "iq4_nl")
+            return Arithmetic(activations="int8_block256" if large else "int8_block32")
         rounds_own_results = work.op in ("moe", "sdpa") and work.weights != "f32"
         return Arithmetic(accumulate="f16" if f16_vectors else "f32", operands="input" if rounds_own_results else None)
     if work.op == "gelu" and case["tanh"]:

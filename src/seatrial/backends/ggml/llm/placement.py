@@ -25,8 +25,12 @@ class Placement:
         layers = re.search(r"offloaded (\d+)/(\d+) layers", log)
         splits = re.findall(r"graph.* splits = (\d+)(?: / (\d+)| \(with bs=\d+\), (\d+))?", log)
         flash = re.findall(r"(?:flash_attn +=|Flash Attention(?: .*set to)?) (enabled|disabled)", log)
+        buffers: dict[str, int] = {}
+        for name, size in sizes:
+            # Each mapped part of a split file has a line. Buffers for computing are logged again when they are remade.
+            buffers[name] = round(float(size) * 2**20) + (buffers.get(name, 0) if name.endswith("model") else 0)
         return cls(
-            buffers={name: round(float(size) * 2**20) for name, size in sizes},
+            buffers=buffers,
             layers=(int(layers[1]), int(layers[2])) if layers else None,
             splits=max(int(count) for count in splits[-1] if count) if splits else None,
             flash=flash[-1] == "enabled" if flash else None,
