@@ -12,9 +12,11 @@ from preflighting import InProcess, by_case, preflighted
 
 from seatrial.core.errors import UsageError
 from seatrial.preflight.architecture import architectures
+from seatrial.preflight.blocks import Resources
 from seatrial.preflight.cuda import nvrtc
 from seatrial.preflight.cuda.built import inspect_built
 from seatrial.preflight.cuda.cubin import read_cubin
+from seatrial.preflight.cuda.fit import judge_kernel
 from seatrial.preflight.cuda.source import inspect_source
 from seatrial.preflight.request import Request
 
@@ -110,10 +112,29 @@ def test_the_flags_say_how_a_kernel_is_launched(tmp_path):
     assert records["hold<100>"].metrics["limit_threads"] * records["hold<100>"].metrics["registers"] <= 65_536
 
 
+def test_a_spill_does_not_hide_that_the_shared_memory_is_unknown(tmp_path):
+    spilling = "int seen[100] = {}; for (int i = 0; i < x[0]; i++) seen[x[i]]++;"
+    source = f"__global__ void k(int* x) {{ extern __shared__ int s[]; {spilling} s[0] = seen[x[1]]; }}"
+    unsized, sized = (source_records(tmp_path, source, shared_bytes=size)["k"] for size in (None, 4))
+    assert [(r.status, r.cause) for r in (unsized, sized)] == [("unknown", "shared_memory"), ("warning", "registers")]
+
+
+def test_a_mistyped_kernel_is_refused_also_beside_one_that_exists(tmp_path):
+    with pytest.raises(UsageError, match="unknown kernel 'stagde'"):
+        source_records(tmp_path, DEVICE_CODE, kernels=("turn", "stagde"))
+
+
+@pytest.mark.parametrize(("threads", "status"), [(None, "pass"), (64, "misfit"), (128, "pass"), (256, "misfit")])
+def test_a_kernel_that_was_built_for_one_block_size_takes_no_other(threads, status):
+    as_from_triton = Resources(registers=32, spill_bytes=0, shared_bytes=0, threads=128, bound_threads=128)
+    assert judge_kernel(as_from_triton, False, architectures()["sm_80"], threads, None).status == status
+
+
 @pytest.mark.parametrize(
     ("source", "status", "said"),
     [
         ('__global__ void k() { asm("cp.async.commit_group;"); }', "misfit", "sm_80"),
+        ('__global__ void k() { int error; asm("cp.async.commit_group;"); }', "misfit", "sm_80"),
         ("__global__ void k() {\n  undeclared();\n}", "error", "kernels.cu(2)"),
         ("#include <torch/extension.h>\n__global__ void k() {}", "unknown", "torch/extension.h"),
     ],

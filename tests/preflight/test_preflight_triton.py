@@ -152,6 +152,12 @@ def test_every_launch_ends_in_one_record_whatever_its_compiler_does(tmp_path):
     assert "undefined" in records["preflight odd[HOW=typo]"]["message"]
 
 
+@linux
+def test_a_suite_with_no_case_for_the_file_is_not_replaced_by_its_own(tmp_path):
+    flags = "--target", "sm_86", "--suite", "sdpa-table", "--op", "softmax"
+    assert preflighted(EXAMPLES / "triton_softmax.py", *flags, cwd=tmp_path) == (2, {})
+
+
 @pytest.mark.skipif(sys.platform == "linux", reason="Triton is installed")
 def test_without_triton_nothing_is_judged(tmp_path):
     status, records = preflighted(EXAMPLES / "triton_softmax.py", cwd=tmp_path)

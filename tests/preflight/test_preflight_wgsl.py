@@ -62,6 +62,12 @@ def test_a_variable_counts_only_where_it_is_reached():
     assert needs(declarations, "{ let v = 2; } let v = v[0];").workgroup_bytes == 256
 
 
+def test_a_loops_counter_hides_a_variable_inside_the_loop_alone():
+    declarations, loop = "var<workgroup> v: array<f32, 64>;", "for (var v = 0; v < 4; v++) { for (;;) { } _ = v; }"
+    assert needs(declarations, loop).workgroup_bytes == 0
+    assert needs(declarations, f"{loop} v[0] = 1;").workgroup_bytes == 256
+
+
 def test_a_threads_arrays_are_those_that_it_holds_at_once():
     declarations = "var<private> held: array<f32, 1>; fn leaf() { var a = array<f32, 10>(); held[0] = a[0]; }"
     body = "const N = 100; var always: array<f32, N>; { var b: array<f32, 20>; } { var c: array<f32, 15>; leaf(); }"

@@ -49,7 +49,7 @@ def judge_block(resources: Resources, target: Architecture) -> Verdict:
         if threads <= allowed and resources.shared_bytes <= target.shared_bytes:
             verdict.metrics |= _occupancy(resources, threads, target)
     if resources.spill_bytes:
-        text = f"It fits, but spills {resources.spill_bytes:,} bytes a thread from its registers to memory"
+        text = f"It spills {resources.spill_bytes:,} bytes a thread from its registers to memory"
         verdict.add(Status.WARNING, "registers", text)
     return verdict
 

@@ -99,7 +99,7 @@ def _failure(error: Any) -> Record:
     from seatrial.logs.causes import explain
 
     log = str(error.localizedDescription())
-    first = next((line for line in log.splitlines() if "error" in line), log)
+    first = next((line for line in log.splitlines() if "error:" in line), log)
     explanation = explain(log)
     if explanation and explanation.cause in ("registers", "shared_memory", "thread_limit", "missing_feature"):
         details = {"output": log[:LOG_CHARACTERS], "advice": explanation.advice}

@@ -23,6 +23,10 @@ CONFIGURATION_LIMIT = 1000
 _DEFINE = re.compile(r"([A-Za-z_]\w*|\d+)(?:=([^\n\r\0]*))?")
 
 
+def _matches(kernel: str, pattern: str) -> bool:
+    return kernel == pattern or fnmatchcase(kernel, pattern)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Request:
     subject: str
@@ -42,14 +46,15 @@ class Request:
     shared_bytes: int | None = None
 
     def wants(self, kernel: str) -> bool:
-        return not self.kernels or any(kernel == each or fnmatchcase(kernel, each) for each in self.kernels)
+        return not self.kernels or any(_matches(kernel, pattern) for pattern in self.kernels)
 
     def among(self, kernels: Iterable[str]) -> list[str]:
-        """Those that `--kernel` chooses, of which there must be one."""
+        """Those that `--kernel` chooses. Each of its patterns must choose one."""
         names = list(kernels)
-        if not (chosen := list(filter(self.wants, names))) and self.kernels:
-            raise unknown_name("kernel", self.kernels[0], names[:50])
-        return chosen
+        for pattern in self.kernels:
+            if not any(_matches(name, pattern) for name in names):
+                raise unknown_name("kernel", pattern, names[:50])
+        return list(filter(self.wants, names))
 
     def configurations(self) -> Iterator[dict[str, str]]:
         """Every combination of the values in `--define NAME=A/B`."""

@@ -6,7 +6,8 @@ from typing import Any
 from seatrial.core.record import Record, Status
 from seatrial.core.text import sentence
 
-_WORST_FIRST = (Status.MISFIT, Status.WARNING, Status.UNKNOWN)
+# A warning says that it fits, so it must not hide a limit that could not be held.
+_WORST_FIRST = (Status.MISFIT, Status.UNKNOWN, Status.WARNING)
 LOG_CHARACTERS = 4000
 
 

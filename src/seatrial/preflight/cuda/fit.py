@@ -20,6 +20,9 @@ def judge_kernel(
     threads = threads or resources.threads or resources.bound_threads
     launched = replace(resources, shared_bytes=resources.shared_bytes + added, threads=threads)
     verdict, remarks = judge_block(launched, target), []
+    if threads and resources.threads and threads < resources.threads:
+        text = f"It was built for blocks of exactly {resources.threads:,} threads"
+        verdict.add(Status.MISFIT, "thread_limit", text, required_threads=resources.threads, limit_threads=threads)
     if shared_bytes is None and dynamic:
         verdict.add(Status.UNKNOWN, "shared_memory", "Its launch sets its shared memory: give that as --shared-bytes")
         verdict.metrics = {name: verdict.metrics[name] for name in verdict.metrics if name not in _NEED_ALL_SHARED}

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 _ENTRY = re.compile(r"\.entry\s+([\w$]+)")
 _DYNAMIC = re.compile(r"^\.extern \.shared .*?([\w$]+)\[\]", re.MULTILINE)
 _TOO_MUCH_SHARED = re.compile(r"Entry function '([\w$]+)' uses too much shared data \((0x[0-9a-f]+) bytes")
+_ERROR = re.compile(r"\b(?:error|fatal)(?: #[\w-]+)? *: ")
 _LACKS = re.compile(r"requires \.target sm_|not supported on \.target")
 _NO_HEADER = re.compile(r'(?:cannot|could not) open source file "([^"]+)"')
 
@@ -44,9 +46,10 @@ def kernels(rig: "Rig", asked: dict, target: str, defines: dict[str, str]) -> Re
         raise UsageError(f"{request.subject} has no kernel. Name a template's instances as --kernel 'gemm<64, half>'.")
     names = names_of(found)
     # An instance that was asked for may be spelled otherwise by the compiler, so its template's name chooses it.
-    templates = {kernel.partition("<")[0].strip() for kernel in request.kernels if _is_instance(kernel)}
-    chosen = [name for name in names.values() if name.partition("<")[0] in templates or request.wants(name)]
-    chosen = chosen or request.among(names.values())
+    patterns = (
+        kernel.partition("<")[0].strip() + "<*" if _is_instance(kernel) else kernel for kernel in request.kernels
+    )
+    chosen = replace(request, kernels=tuple(patterns)).among(names.values())
     dynamic, records = _dynamic_kernels(compiled.ptx), {}
     for mangled, name in names.items():
         if name in chosen:
@@ -92,7 +95,7 @@ def _dynamic_kernels(ptx: str) -> set[str]:
 
 def _failures(log: str, target: str) -> Record | dict[str, Record]:
     details = {"output": log[:LOG_CHARACTERS]}
-    first = next((line for line in log.splitlines() if re.search(r"error|fatal", line)), log)
+    first = next((line for line in log.splitlines() if _ERROR.search(line)), log)
     if too_large := dict(_TOO_MUCH_SHARED.findall(log)):
         records = {}
         for mangled, name in names_of([*too_large, *re.findall(r"entry function '([\w$]+)'", log)]).items():

@@ -25,7 +25,7 @@ def inspect_triton(request: Request, target: Architecture, compilers: Compilers)
     if isinstance(file, Record):
         yield file
         return
-    cases = [case for case in chosen or file["cases"] if _wanted(case, request, file["ops"])]
+    cases = [case for case in (file["cases"] if chosen is None else chosen) if _wanted(case, request, file["ops"])]
     if not cases:
         raise UsageError(
             f"the flags leave no case for {request.subject}, which has {', '.join(file['ops']) or 'no op'}."

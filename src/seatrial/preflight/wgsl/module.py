@@ -238,13 +238,18 @@ class Module:
         # For each open block: the names that hide the module's, and the bytes of its arrays.
         hidden = [{tokens[at - 1] for at in range(body) if tokens[at] == ":"}]
         held, constants, pending = [0], {}, None
+        # The depths of the open `for` loops, whose heads are blocks that close with their bodies.
+        loops: list[int] = []
         for at in range(body + 1, len(tokens)):
             token = tokens[at]
-            if token == "{":
+            if token in ("{", "for"):
                 hidden.append(set())
                 held.append(0)
+                loops += [len(held)] * (token == "for")
             elif token == "}":
                 del hidden[-1], held[-1]
+                if loops[-1:] == [len(held)]:
+                    del hidden[-1], held[-1], loops[-1]
             elif token in ("var", "let", "const"):
                 name_at = _end(tokens, at, (">",)) + 1 if tokens[at + 1] == "<" else at + 1
                 pending, rest = name_at, tokens[name_at + 1 : _end(tokens, name_at, (";",))]
