@@ -76,7 +76,7 @@ def llm_as_for_core_ml(model):
 
 
 def require_products(delegated, left):
-    from seatrial.backends.executorch.llm.convert import Share
+    from seatrial.backends.executorch.share import Share
 
     Share(delegated, left).require_products_on("Vulkan")
 

@@ -1,6 +1,5 @@
 """A tensor as it lies in a file. Rows are read when they are asked for, so that no file is ever held whole."""
 
-import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,10 +32,6 @@ class StoredTensor:
         if self.dtype in NUMPY:
             return raw.view(NUMPY[self.dtype]).reshape(count, *self.shape[1:])
         return raw.reshape(count, row_bytes)
-
-    @property
-    def elements(self) -> int:
-        return math.prod(self.shape)
 
 
 def require_whole(path: Path, needed_bytes: int) -> None:

@@ -12,6 +12,7 @@ from seatrial.backends.base import Backend, Call, Context, Device, Feature, Task
 from seatrial.backends.executorch.arithmetic import declare
 from seatrial.backends.executorch.cache import Export, ExportCache, default_folder
 from seatrial.backends.executorch.delegates import DELEGATES
+from seatrial.backends.executorch.share import Share
 from seatrial.backends.tracing import Tracer
 from seatrial.core.case import Case
 from seatrial.core.errors import NotInstalled, Unsupported, unknown_name
@@ -95,9 +96,7 @@ class ExecuTorchBackend(Backend):
         metrics: dict[str, float] = {} if export_us is None else {"export_us": export_us}
         details: dict[str, Any] = {"export": "cached" if export_us is None else "fresh", "portable_ops": export.left}
         if self._delegate.runtime_name:
-            taken = sum(export.delegated.values())
-            total = taken + sum(export.left.values())
-            metrics |= {"delegated_nodes": taken, "total_nodes": total, "delegated_share": taken / max(total, 1)}
+            metrics |= Share(export.delegated, export.left).metrics()
             details["delegated_ops"] = export.delegated
             if not export.program:
                 raise _fell_back(self._delegate.title, export, metrics, details)
@@ -121,14 +120,14 @@ class ExecuTorchBackend(Backend):
         return export, export_us
 
     def engine(self, model: "Model", context_tokens: int) -> "Engine":
-        from seatrial.backends.executorch.llm import open_engine
+        from seatrial.backends.executorch.llm.engines import ExportedEngine
 
-        return open_engine(self, model, context_tokens)
+        return ExportedEngine(self._name, self._lowering, model, context_tokens)
 
     def program_engine(self, program: Path, context_tokens: int) -> "Engine":
-        from seatrial.backends.executorch.llm import open_program
+        from seatrial.backends.executorch.llm.engines import ProgramEngine
 
-        return open_program(self, program, context_tokens)
+        return ProgramEngine(self._name, program, context_tokens)
 
     def engine_tracer(self, engine: Any) -> Tracer:
         from seatrial.backends.executorch.tracing import EtDumpTracer

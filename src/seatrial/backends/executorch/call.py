@@ -22,7 +22,7 @@ _LACKING = re.compile(r"Missing operator: .*|Unhandled dtype .*")
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
+def explained() -> Iterator[None]:
     """The runtime raises only an error's number, and logs its reason to `sys.stderr`. This joins the two."""
     log = _Tee(sys.stderr)
     try:
@@ -63,7 +63,7 @@ class MethodCall(Call):
 
     def _load(self, etdump: bool) -> Any:
         self.close()
-        with _explained():
+        with explained():
             # The runtime borrows the bytes, and the method borrows the program.
             self._loaded: Any = portable_lib._load_program_from_buffer(self._program, enable_etdump=etdump)
             self._method: Any = self._loaded.load_method("forward")
@@ -81,7 +81,7 @@ class MethodCall(Call):
             return
         self._phase("forward")
         start = time.perf_counter_ns()
-        with _explained():
+        with explained():
             self._execute()
         self.metrics["forward_us"] = (time.perf_counter_ns() - start) / 1e3
 

@@ -8,12 +8,11 @@ from importlib.metadata import version
 from pathlib import Path
 
 import torch
-from executorch.devtools.backend_debug import get_delegation_info
 from executorch.exir import ExecutorchBackendConfig, to_edge_transform_and_lower
 from executorch.exir.passes import MemoryPlanningPass
 
 from seatrial.backends.base import Task
-from seatrial.backends.executorch import delegates, modules
+from seatrial.backends.executorch import delegates, modules, share
 from seatrial.backends.executorch.cache import Export
 from seatrial.backends.executorch.delegates import Delegate
 from seatrial.backends.torch import kernels
@@ -33,7 +32,8 @@ def versions() -> dict[str, str]:
 @cache
 def _exporter_digest() -> bytes:
     """Changes with all that decides what an export holds, apart from the case."""
-    sources = [Path(path).read_bytes() for path in (__file__, modules.__file__, delegates.__file__, kernels.__file__)]
+    paths = __file__, modules.__file__, delegates.__file__, share.__file__, kernels.__file__
+    sources = [Path(path).read_bytes() for path in paths]
     return hashlib.sha256(b"".join(sources) + repr(versions()).encode()).digest()
 
 
@@ -53,10 +53,8 @@ def export(task: Task, delegate: Delegate, options: Mapping[str, str]) -> Export
         program = torch.export.export(module, examples)
     edge = to_edge_transform_and_lower(program, **delegate.lowering(case.dtype, options))
 
-    counts = get_delegation_info(edge.exported_program().graph_module).delegation_by_operator
-    counts = {_short(name): count for name, count in sorted(counts.items()) if name != "getitem"}
-    delegated = {name: count.delegated for name, count in counts.items() if count.delegated}
-    left = {name: count.non_delegated for name, count in counts.items() if count.non_delegated}
+    taken = share.Share.of([(edge.exported_program(), 1)])
+    delegated, left = taken.delegated, taken.left
     works = any(case.op in _CONSISTS_OF_MOVES or not _MOVES.search(name) for name in delegated)
     if delegate.runtime_name and not works:
         return Export(program=b"", delegated=delegated, left=left)
@@ -74,7 +72,3 @@ def export(task: Task, delegate: Delegate, options: Mapping[str, str]) -> Export
             names = ", ".join(sorted(missing[1].replace("'", "").split(", ")))
             raise Unsupported(f"ExecuTorch has no kernel of its own for {names}") from error
         raise
-
-
-def _short(node_name: str) -> str:
-    return node_name.removeprefix("aten_").removeprefix("dim_order_ops_").removesuffix("_default").strip("_")

@@ -12,6 +12,7 @@ from seatrial.backends.torch.backend import DTYPES as FLOAT_DTYPES
 from seatrial.core.case import Case
 from seatrial.core.dtypes import NUMPY, bits_of, dtype_name
 from seatrial.core.errors import TooLarge, Unsupported
+from seatrial.quant import int4
 from seatrial.quant.tensor import Quantized
 
 DTYPES = FLOAT_DTYPES | {"i32": torch.int32}
@@ -87,7 +88,7 @@ def _int4(weights: Quantized, case: Case) -> torch.Tensor:
     """The tensor that torchao's `quantize_` would make, holding our codes and scales unchanged."""
     from torchao.quantization import IntxUnpackedToInt8Tensor
 
-    codes = np.stack([weights.data & 15, weights.data >> 4], axis=-1).reshape(weights.shape).astype(np.int8) - 8
+    codes = int4.unpack(weights.data).astype(np.int8) - 8
     dtype = DTYPES[case.dtype]
     scales = to_torch(weights.scales).to(dtype)
     zeros = torch.zeros_like(scales, dtype=torch.int8)

@@ -96,9 +96,9 @@ class GgmlBackend(Backend):
         return not self._stream.failed
 
     def engine(self, model: "Model", context_tokens: int) -> "Engine":
-        from seatrial.backends.ggml.llm import open_engine
+        from seatrial.backends.ggml.llm import LlamaEngine
 
-        return open_engine(self, model, context_tokens)
+        return LlamaEngine(self, model, context_tokens)
 
     def engine_tracer(self, engine: Any) -> Tracer:
         def observe(observer: Any) -> None:

@@ -8,6 +8,7 @@ from seatrial.backends import host
 from seatrial.backends.engine import Engine
 from seatrial.core.errors import TooLarge
 from seatrial.core.numerics import Numerics
+from seatrial.models.architecture import EMBEDDING
 from seatrial.models.model import Model, floats
 from seatrial.models.reference import Reference, Stream
 
@@ -43,7 +44,7 @@ class NumpyEngine(Engine):
         self._stream = Stream(self.numerics, keeps_cache=True)
 
     def weight_bytes(self) -> int:
-        read = self._matrices.keys() - (set() if self._model.architecture.tied else {next(iter(self._matrices))})
+        read = self._matrices.keys() - (set() if self._model.architecture.tied else {EMBEDDING})
         return sum(self._matrices[name].nbytes for name in read)
 
     def close(self) -> None:

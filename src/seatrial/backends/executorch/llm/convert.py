@@ -2,7 +2,6 @@
 
 import threading
 import time
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,41 +11,27 @@ from typing import Any
 import msgspec
 import numpy as np
 import torch
-from executorch.devtools.backend_debug import get_delegation_info
 from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig, to_edge_transform_and_lower
 from executorch.exir.passes import MemoryPlanningPass
 from executorch.exir.passes.sym_shape_eval_pass import ConstraintBasedSymShapeEvalPass
 
 from seatrial import quant
 from seatrial.backends.executorch.delegates import Delegate
-from seatrial.backends.executorch.export import _short, versions
+from seatrial.backends.executorch.export import versions
 from seatrial.backends.executorch.llm.decoder import Decoder, Embed, Head, Layer, Recipe, layer_names
 from seatrial.backends.executorch.llm.linker import Linker, digest
+from seatrial.backends.executorch.share import Share
 from seatrial.backends.torch.backend import DTYPES
 from seatrial.core.dtypes import FLOATS, NUMPY
-from seatrial.core.errors import Unsupported
 from seatrial.models.cache import Progress, cached
 from seatrial.models.checkpoints import Weight
 from seatrial.models.model import GROUP_SIZE, Model
 from seatrial.quant.tensor import Quantized
 
-PRODUCTS = ("linear", "mm", "addmm")
 _VERSION = 1
 # Those that keep each weight as a piece of its own, which the linker can swap.
 _LINKED = (None, "XnnpackBackend")
 _REPORT_SECONDS = 5
-
-
-class Share(msgspec.Struct):
-    """How many nodes of each op a delegate took, and how many it left."""
-
-    delegated: dict[str, int]
-    left: dict[str, int]
-
-    def require_products_on(self, delegate: str) -> None:
-        if products := sum(self.left.get(name, 0) for name in PRODUCTS):
-            reason = f"{delegate} left {products} of the model's matrix products to the portable kernels"
-            raise Unsupported(reason, details={"delegated_ops": self.delegated, "portable_ops": self.left})
 
 
 class Export:
@@ -136,13 +121,7 @@ class Export:
         settings = {"compile_config": EdgeCompileConfig(_check_ir_validity=False, _skip_dim_order=True)}
         settings |= self._delegate.lowering(recipe.dtype, self._options)
         edge = to_edge_transform_and_lower(methods, constant_methods=facts, **settings)
-        delegated, left = Counter[str](), Counter[str]()
-        for method in methods:
-            counts = get_delegation_info(edge.exported_program(method).graph_module).delegation_by_operator
-            for name in counts.keys() - {"getitem"}:
-                delegated[_short(name)] += counts[name].delegated * repeats.get(method, 1)
-                left[_short(name)] += counts[name].non_delegated * repeats.get(method, 1)
-        share = Share(dict(sorted((+delegated).items())), dict(sorted((+left).items())))
+        share = Share.of((edge.exported_program(method), repeats.get(method, 1)) for method in methods)
         if self._delegate.runtime_name:
             share.require_products_on(self._delegate.title)
         config = ExecutorchBackendConfig(

@@ -8,9 +8,10 @@ from typing import Any
 
 from seatrial.backends.executorch.arithmetic import declare
 from seatrial.backends.executorch.delegates import DELEGATES
-from seatrial.backends.executorch.llm.convert import PRODUCTS, Export, as_8da4w
+from seatrial.backends.executorch.llm.convert import Export, as_8da4w
 from seatrial.backends.executorch.llm.decoder import Recipe
 from seatrial.backends.executorch.llm.runner import Runner
+from seatrial.backends.executorch.share import PRODUCTS
 from seatrial.backends.grouped_codes import require_formats
 from seatrial.core.case import Case
 from seatrial.core.dtypes import FLOATS, NUMPY
@@ -68,11 +69,9 @@ class ExportedEngine(Runner):
         self.kernels = f"ExecuTorch's own {self._products} kernels, with no delegate"
         self.details["portable_ops"] = share.left
         if self._delegate.runtime_name:
-            taken = sum(share.delegated.values())
-            total = taken + sum(share.left.values())
+            self.metrics |= share.metrics()
             self.kernels = f"{self._delegate.title}'s {self._products} kernels for every product"
-            self.kernels += f", and {taken / total:.0%} of all nodes delegated"
-            self.metrics |= {"delegated_nodes": taken, "total_nodes": total, "delegated_share": taken / total}
+            self.kernels += f", and {self.metrics['delegated_share']:.0%} of all nodes delegated"
             self.details["delegated_ops"] = share.delegated
 
     def weight_bytes(self) -> int | None:

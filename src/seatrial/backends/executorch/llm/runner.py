@@ -18,7 +18,7 @@ import torch
 from executorch.extension.pybindings import portable_lib
 
 from seatrial.backends.engine import Engine
-from seatrial.backends.executorch.call import _explained
+from seatrial.backends.executorch.call import explained
 from seatrial.core.errors import UsageError
 from seatrial.models.pte_file import CONTEXT_METHODS, Method, Program
 
@@ -82,7 +82,7 @@ class Runner(Engine):
         # export_llm can leave the weights in a file beside the program.
         data = self._path.with_suffix(".ptd")
         beside = {"data_path": str(data)} if data.is_file() else {}
-        with _explained():
+        with explained():
             self._program: Any = portable_lib._load_program(str(self._path), enable_etdump=on, **beside)
             self._method: Any = self._program.load_method("forward")
         self.reset()
@@ -107,7 +107,7 @@ class Runner(Engine):
         # The runtime reads these where they are, so they must outlive the call.
         inputs = [torch.tensor(value, dtype=dtype) for value, dtype in zip(values, self._dtypes, strict=True)]
         try:
-            with _explained():
+            with explained():
                 self._method.set_inputs(inputs)
                 self._method.execute()
         except RuntimeError as error:

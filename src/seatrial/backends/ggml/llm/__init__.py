@@ -27,10 +27,6 @@ _DECODE_ERRORS: dict[int, tuple[type[Exception], str]] = {
 }
 
 
-def open_engine(backend: "GgmlBackend", model: Model, context_tokens: int) -> Engine:
-    return LlamaEngine(backend, model, context_tokens)
-
-
 class LlamaEngine(Engine):
     def __init__(self, backend: "GgmlBackend", model: Model, context_tokens: int) -> None:
         super().__init__()
