@@ -1,3 +1,4 @@
+import subprocess
 import sys
 import warnings
 
@@ -144,3 +145,12 @@ def test_a_tiled_inference_kernel_is_not_blamed_for_what_autograd_does(tmp_path,
     assert (
         trial(rig_for(kernel_file(tmp_path, source)), "sdpa_backward:h=2,q=1024,kv=64,d=16,dtype=f16").status == status
     )
+
+
+@pytest.mark.parametrize("first_line", ["from colorsys import rgb_to_hsv", "from seatrial import DeviceLost, TooLarge"])
+def test_a_repro_imports_what_its_kernel_file_did_in_the_run(tmp_path, monkeypatch, first_line):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    source = f'{first_line}\nseatrial.kernel("mul")(lambda a, b: a + b)'
+    record = trial(rig_for(kernel_file(tmp_path, source, name="colorsys.py"), folder=tmp_path), "mul")
+    done = subprocess.run([sys.executable, tmp_path / record.details["repro"]], capture_output=True, text=True)
+    assert (record.status, done.returncode, done.stderr) == ("wrong", 1, "")

@@ -22,7 +22,9 @@ def load_kernel(path, position):
     sys.modules["seatrial"] = stand_in = types.ModuleType("seatrial")
     stand_in.kernel = lambda *_, **__: lambda function: declared.append(function) or function
     stand_in.Unsupported, stand_in.Arithmetic, stand_in.Quantized = NotImplementedError, dict, object
-    sys.path.insert(0, str(Path(path).parent))
+    for name in ("DeviceLost", "NotInstalled", "TooLarge", "UsageError"):
+        setattr(stand_in, name, RuntimeError)
+    sys.path.append(str(Path(path).parent))
     sys.modules["kernel_file"] = module = types.ModuleType("kernel_file")
     module.__file__ = path
     exec(compile(Path(path).read_bytes(), path, "exec"), module.__dict__)
