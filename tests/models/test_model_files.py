@@ -111,10 +111,20 @@ def test_a_gguf_file_is_known_by_its_content_and_has_its_tokenizer(tmp_path):
     assert job.options["plan"]["prompt"] == [257]
 
 
-def test_the_early_key_for_linear_rope_scaling_is_read(tmp_path):
+@pytest.mark.parametrize(
+    ("keys", "divisor"),
+    [
+        ({"scale_linear": 4.0}, 4),
+        ({"scaling.factor": 4.0}, 4),
+        ({"scaling.type": "linear", "scale_linear": 4.0}, 4),
+        ({"scaling.type": "linear"}, 1),
+        ({"scaling.type": "none", "scale_linear": 4.0}, 1),
+    ],
+)
+def test_linear_rope_scaling_is_read_as_llama_cpp_reads_it(tmp_path, keys, divisor):
     file = read_gguf(Path(write_gguf(tmp_path / "m.gguf", LLAMA)))
-    file.metadata["llama.rope.scale_linear"] = 4.0
-    assert set(architecture_of(gguf_config(file), "m").frequency_divisors()) == {4}
+    file.metadata.update({f"llama.rope.{key}": value for key, value in keys.items()})
+    assert set(architecture_of(gguf_config(file), "m").frequency_divisors()) == {divisor}
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems have no such names")
@@ -135,7 +145,12 @@ def test_weights_that_the_hub_cannot_be_asked_for_are_not_said_to_be_missing(tmp
 
 @pytest.mark.parametrize(
     ("content", "said"),
-    [(b"", "not an ExecuTorch program"), (b"\0\0\0\0ET12eh00\x18\0\0\0" + (999).to_bytes(16, "little"), "cut short")],
+    [
+        (b"", "not an ExecuTorch program"),
+        (b"\0\0\0\0ET12eh00\x18\0\0\0" + (999).to_bytes(16, "little"), "cut short"),
+        (b"\0\0\0\0ET12" + bytes(64), "damaged"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+    ],
 )
 def test_a_bad_program_is_refused_before_a_runtime_sees_it(tmp_path, content, said):
     (tmp_path / "m.pte").write_bytes(content)
@@ -245,3 +260,23 @@ def test_the_cache_drops_old_entries_over_its_limit_and_keeps_those_in_use(tmp_p
     os.utime(old, (0, 0))
     cache.cached("e", 3, lambda folder: None, print)
     assert (old.exists(), recent.exists()) == (False, True)
+
+
+def test_a_cache_whose_parent_cannot_be_made_is_bad_usage(tmp_path, monkeypatch):
+    (tmp_path / "link").symlink_to(tmp_path / "absent")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "link/cache"))
+    with pytest.raises(UsageError, match="XDG_CACHE_HOME moves it"):
+        cache.cached("e", 1, lambda folder: None, print)
+
+
+@pytest.mark.parametrize("name", ["~no-such-user/model", "./" + "a" * 300], ids=["no such home", "too long"])
+def test_a_path_that_cannot_be_looked_up_does_not_exist(name):
+    assert Generation(model=name).request()["model"] == name
+    assert "does not exist" in refusal(name)
+    assert "does not exist" in refusal("tiny", tokenizer=name)
+
+
+def test_a_tokenizer_that_cannot_encode_the_text_is_refused(tmp_path):
+    model = {"type": "WordLevel", "vocab": {"a": 0}, "unk_token": "absent"}
+    (path := tmp_path / "tokenizer.json").write_text(json.dumps({"version": "1.0", "model": model}))
+    assert "cannot encode the text" in refusal("tiny", tokenizer=str(path))

@@ -61,9 +61,14 @@ def load_shape(model: str) -> ModelShape:
     return shape_of(read_config(model), model)
 
 
+def path_of(name: str) -> Path:
+    """As a shell reads it: the `~` of a user who does not exist stays, where `Path.expanduser` raises."""
+    return Path(os.path.expanduser(name))  # noqa: PTH111
+
+
 def kind_of(model: str) -> Kind:
     """What a name stands for. A built-in shape wins over a folder of the same name, which `./` then reaches."""
-    path, built_in = Path(model).expanduser(), built_in_shapes()
+    path, built_in = path_of(model), built_in_shapes()
     if model in built_in:
         return "random"
     if os.path.exists(path):  # noqa: PTH110 (Path.exists raises for a name that is too long)
@@ -77,7 +82,7 @@ def kind_of(model: str) -> Kind:
 
 def read_config(model: str) -> dict[str, Any]:
     """The keys of a config.json, wherever they came from."""
-    path, kind = Path(model).expanduser(), kind_of(model)
+    path, kind = path_of(model), kind_of(model)
     if kind == "random":
         return built_in_shapes()[model]
     if kind == "pte":
@@ -104,17 +109,17 @@ def gguf_config(file: GgufFile) -> dict[str, Any]:
     config = {name: metadata[key] for name, suffix in _GGUF_KEYS.items() if (key := f"{family}.{suffix}") in metadata}
     if isinstance(tokens := metadata.get("tokenizer.ggml.tokens"), Strings):
         config.setdefault("vocab_size", len(tokens))
-    if (scaling := metadata.get(f"{family}.rope.scaling.type", "none")) != "none":
-        config["rope_scaling"] = {"rope_type": scaling, "factor": metadata.get(f"{family}.rope.scaling.factor")}
-    elif factor := metadata.get(f"{family}.rope.scale_linear"):
-        # Early files say it this way, and llama.cpp still reads them.
-        config["rope_scaling"] = {"rope_type": "linear", "factor": factor}
+    # As llama.cpp reads them: a factor without a type is linear, and early files have another key for it.
+    scaling = metadata.get(f"{family}.rope.scaling.type", "linear")
+    factor = metadata.get(f"{family}.rope.scaling.factor", metadata.get(f"{family}.rope.scale_linear"))
+    if scaling != "none" and (factor or scaling != "linear"):
+        config["rope_scaling"] = {"rope_type": scaling, "factor": factor}
     implied = {
         "model_type": family,
         "torch_dtype": "float16",
         "tie_word_embeddings": "output.weight" not in file.tensors,
     }
-    return implied | ({"rope_theta": 10_000.0} if "rms_norm_eps" in config else {}) | config
+    return implied | config
 
 
 def config_number(config: dict[str, Any], model: str, *names: str, default: float | None = None) -> Any:
@@ -151,7 +156,8 @@ def shape_of(config: dict[str, Any], model: str) -> ModelShape:
         norm="rms_norm" if rms else "layer_norm",
         eps=number("rms_norm_eps", "layer_norm_eps", "layer_norm_epsilon", default=1e-5),
         activation=activation if "gelu" in activation else "swiglu" if rms else "gelu",
-        rope_theta=number("rope_theta", default=0) or None,
+        # Llama 2's config, like early GGUF files, leaves the usual base unsaid.
+        rope_theta=number("rope_theta", default=10_000 if rms else 0) or None,
         experts=experts,
         top=number("num_experts_per_tok", default=1),
         dtype=_DTYPES.get(str(config.get("dtype") or config.get("torch_dtype")), "f32"),
