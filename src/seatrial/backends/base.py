@@ -208,6 +208,9 @@ class Backend(ABC):
         """Why the device has run below its normal speed since this was last asked, if it has."""
         return None
 
+    def wake(self) -> None:  # noqa: B027
+        """Called often, between timed calls. It raises a clock that has fallen for lack of work."""
+
     def copy(self, size_bytes: int) -> Call | None:
         """A plain copy of that many bytes on the device, to measure its memory ceiling."""
         return None

@@ -40,6 +40,7 @@ def _copy_us(rig: Rig, size: int) -> float | None:
             with closing(call):
                 call.launch()
                 call.wait()
+                rig.backend.wake()
                 rig.memo["copy", size] = min(call.time(8, cold=False))
     return rig.memo["copy", size]
 
@@ -66,6 +67,7 @@ def _best_matmul(rig: Rig, dtype: str) -> float:
         try:
             with prepared(own, case) as trial:
                 outputs = call_once(own, trial, first=True)[0]
+                rig.backend.wake()
                 samples = trial.call.time(1, cold=False)
                 if samples[0] < 10 * _LONG_ENOUGH_US:
                     samples += trial.call.time(4, cold=False)

@@ -35,6 +35,7 @@ class _Batches:
         self._quickest = math.inf
 
     def __call__(self) -> list[float]:
+        self._rig.backend.wake()
         self._rig.enter("measure", "call" if self._calls == 1 else "calls")
         start = time.perf_counter()
         samples = [float(sample) for sample in self._call.time(self._calls, self._cold)]
@@ -50,6 +51,7 @@ class _Batches:
 def measure(rig: Rig, call: Call, cold: bool, seconds: float) -> Timing:
     """Warming up may take half of `seconds`, and sampling all of it. A slow call still gets five samples."""
     timing, batch = Timing(), _Batches(rig, call, cold)
+    rig.backend.wake()
     _warm_up(timing, batch, seconds / 2)
     rig.backend.throttled()
     _sample(rig, timing, batch, seconds)
@@ -98,6 +100,7 @@ def wall_times(rig: Rig, call: Call, device_us: float, seconds: float) -> list[f
     """The host's time for each call, when calls follow one another and only the last of a batch is waited for."""
     rig.enter("measure", "profiled_call")
     call.release_clock()
+    rig.backend.wake()
     samples: list[float] = []
     calls, began = 1, time.perf_counter()
     while True:

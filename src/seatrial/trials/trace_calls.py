@@ -48,6 +48,7 @@ def _calls(rig: Rig, subject: Subject, fewest: int, most: int, seconds: float = 
     for made in range(most):
         if made >= fewest and time.perf_counter() > until:
             return
+        rig.backend.wake()
         rig.enter("run", "first_call")
         subject.before()
         rig.enter("run", "call")

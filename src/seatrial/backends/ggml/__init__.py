@@ -1,13 +1,14 @@
 """The `ggml` backend: a user's own build of llama.cpp or ggml, on any device that it registers."""
 
 import ctypes
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from seatrial.backends import host
+from seatrial.backends import host, nvidia
 from seatrial.backends.base import Backend, Call, Context, Device, Feature, Task
 from seatrial.backends.ggml import ops
 from seatrial.backends.ggml.arithmetic import declare
@@ -48,6 +49,7 @@ class GgmlBackend(Backend):
         self._device = choose_device(self._devices, context.device)
         self._stream = Stream(self._library, self._device, self._options.threads)
         self._throttle = host.Throttle()
+        self._clock = nvidia.Clock(self._device.description)
 
     def describe(self) -> Device:
         on_host = self._device.kind != "gpu"
@@ -107,14 +109,26 @@ class GgmlBackend(Backend):
         return NodeTracer(self._library, self._device, observe)
 
     def throttled(self) -> str | None:
-        return None if self._device.kind == "gpu" else self._throttle()
+        return self._clock.throttled() or (None if self._device.kind == "gpu" else self._throttle())
+
+    def wake(self) -> None:
+        with suppress(Unsupported, MemoryError):
+            self._clock.wake(self._load, self.context.phase)
+
+    @contextmanager
+    def _load(self) -> Iterator[Callable[[], object]]:
+        with closing(self._copy(nvidia.LOAD_BYTES)) as call:
+            yield partial(call.time, 1, cold=False)
 
     def copy(self, size_bytes: int) -> Call | None:
+        try:
+            return self._copy(size_bytes)
+        except Unsupported:
+            return None
+
+    def _copy(self, size_bytes: int) -> Call:
         def fill(graph: Graph) -> None:
             graph.result(graph.op("cont", graph.input(0)), "f32", source.shape)
 
         source = np.ones(size_bytes // 4, np.float32)
-        try:
-            return GraphCall(self._stream, fill, (source,), [source.dtype])
-        except Unsupported:
-            return None
+        return GraphCall(self._stream, fill, (source,), [source.dtype])

@@ -126,4 +126,7 @@ class NativeBackend(Backend):
         return NativeTracer(self.gpu)
 
     def throttled(self) -> str | None:
-        return self._throttle() if self._throttle else None
+        return self.library.stopwatch.clock.throttled() or (self._throttle() if self._throttle else None)
+
+    def wake(self) -> None:
+        self.library.stopwatch.wake(self.context.phase)

@@ -149,7 +149,10 @@ class Library:
                         plans[variant.name] = self._plan(kernel, variant, set_aside)
             if len(plans) < 2:
                 return None
-            name, times_us = fastest(self.stopwatch, Rotation(self.gpu, kernel.streamed()), plans)
+            rotation = Rotation(self.gpu, kernel.streamed())
+            # At a low clock, other variants win.
+            self.stopwatch.wake(self._phase)
+            name, times_us = fastest(self.stopwatch, rotation, plans)
         except (TooLarge, MemoryError):
             # Measuring takes memory that the kernel itself may not need.
             return None

@@ -1,7 +1,8 @@
 """Times dispatches by the GPU's own timestamps, or by the host's clock where it has none."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any
 
@@ -9,10 +10,11 @@ import numpy as np
 import wgpu
 from wgpu.backends.wgpu_native import lib
 
-from seatrial.backends import host
+from seatrial.backends import host, nvidia
 from seatrial.backends.native.dispatch import Dispatch, record_pass, submit
 from seatrial.backends.native.gpu import Buffer, Gpu
 from seatrial.backends.native.shader import ceil_div
+from seatrial.core.errors import TooLarge
 from seatrial.core.storage import GUARD_BYTES
 
 # No API reports a GPU's cache size. This is twice the largest in common use, RDNA 2's 128 MiB.
@@ -21,6 +23,7 @@ FLUSH_BYTES = 256 << 20
 _SUBMISSION_US = 200_000
 _MOST_PASSES = 256
 _MOST_COPIES = 128
+_LOAD_COPIES = 200
 
 
 def stream(gpu: Gpu, x: Buffer, y: Buffer, read_only: bool = False) -> Dispatch:
@@ -71,6 +74,23 @@ class Stopwatch:
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
         self.on_device = "timestamps" in gpu.capabilities.features
+        self.clock = nvidia.Clock(gpu.adapter.info["device"])
+
+    def wake(self, phase: Callable[[str], None]) -> None:
+        with suppress(TooLarge, MemoryError):
+            self.clock.wake(self._load, phase)
+
+    @contextmanager
+    def _load(self) -> Iterator[Callable[[], None]]:
+        sides = (pieces(self._gpu, nvidia.LOAD_BYTES, "the load that raises the clock")[0] for _ in "xy")
+        copies = [stream(self._gpu, next(sides), next(sides))] * _LOAD_COPIES
+
+        def work() -> None:
+            for _ in range(3):
+                submit(self._gpu, copies)
+            self._gpu.poll()
+
+        yield work
 
     @cached_property
     def _zeros(self) -> list[Buffer]:

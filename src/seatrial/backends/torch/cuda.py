@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from seatrial.backends import nvidia
 from seatrial.backends.base import Context, Device, Feature
 from seatrial.backends.torch import cupti
 from seatrial.backends.torch.backend import TorchBackend, TorchCall
@@ -19,14 +20,6 @@ from seatrial.core.errors import Unsupported
 _CYCLES_PER_SECOND = 2e9
 _LONGEST_HOLD_SECONDS = 0.05
 _LARGEST_DELAYED_BYTES = 1 << 28
-# NVML's clock event reasons (nvml.h).
-_THROTTLE_REASONS = {
-    0x04: "the GPU was at its power limit",
-    0x08: "the GPU's hardware slowed it",
-    0x20: "the GPU was too hot",
-    0x40: "the GPU was too hot",
-    0x80: "the GPU's power brake was on",
-}
 
 
 def _hold(seconds: float) -> None:
@@ -182,6 +175,7 @@ class CudaBackend(TorchBackend):
         super().__init__(context, name)
         torch.cuda.set_device(self.device.index or 0)
         self._properties = torch.cuda.get_device_properties(self.device)
+        self._clock = nvidia.Clock(self._properties.name, str(self._properties.uuid))
         self._free_bytes = torch.cuda.mem_get_info()[0]
 
     def describe(self) -> Device:
@@ -247,18 +241,5 @@ class CudaBackend(TorchBackend):
         claimed = torch.profiler.ProfilerActivity.CUDA in torch.profiler.supported_activities()
         return [*super().probe(), Feature("kernel timing", claimed, self.has_cupti, "CUPTI")]
 
-    @cached_property
-    def _nvml(self) -> Any:
-        try:
-            import pynvml
-
-            pynvml.nvmlInit()
-            handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{self._properties.uuid}")
-            pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(handle)
-        except Exception:  # NVML is optional, and has many errors of its own.
-            return None
-        return lambda: pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(handle)
-
     def throttled(self) -> str | None:
-        reasons = self._nvml() if self._nvml else 0
-        return next((text for bit, text in _THROTTLE_REASONS.items() if reasons & bit), None)
+        return self._clock.throttled()

@@ -125,6 +125,7 @@ def burst(rig: Rig, case: Case, core: int) -> Iterator[Record]:
         call = held.trial.call
         # The other side has just had the caches, so a short call's first sample is dropped.
         spare = int(held.calls > 1)
+        rig.backend.wake()
         rig.enter("measure", "calls" if spare else "call")
         held.padding = _scatter_heap()
         _move_to(core)

@@ -29,12 +29,14 @@ class Speed:
     generations: list[list[int]] = field(default_factory=list)
 
 
-def _repeated(work: Callable[[], T], seconds: float) -> list[T]:
+def _repeated(driver: Driver, work: Callable[[], T], seconds: float) -> list[T]:
     """Until the time is up. Three times at least, unless that would take five times as long."""
+    driver.rig.backend.wake()
     started, results = time.perf_counter(), [work()]
     while len(results) < _MOST_REPEATS:
         if time.perf_counter() - started > seconds * (5 if len(results) < _LEAST_REPEATS else 1):
             break
+        driver.rig.backend.wake()
         results.append(work())
     return results
 
@@ -62,13 +64,13 @@ def measure(driver: Driver, plan: Plan) -> Speed:
     speed = Speed()
     driver.rig.backend.throttled()
     forward()
-    before, started = _repeated(forward, plan.seconds / 4), time.perf_counter()
-    runs = _repeated(generation, plan.seconds)
+    before, started = _repeated(driver, forward, plan.seconds / 4), time.perf_counter()
+    runs = _repeated(driver, generation, plan.seconds)
     long_run = time.perf_counter() - started >= _LONG_RUN_SECONDS
     prefills = [run[0] for run in runs]
     if sum(prefills) / 1e6 < plan.seconds / 4:
-        prefills += _repeated(lambda: start(driver, plan)[1], plan.seconds / 4)
-    after = _repeated(forward, plan.seconds / 4) if long_run else []
+        prefills += _repeated(driver, lambda: start(driver, plan)[1], plan.seconds / 4)
+    after = _repeated(driver, forward, plan.seconds / 4) if long_run else []
 
     speed.generations = [run[1] for run in runs]
     speed.samples = {"forward_us": before + after, "first_token_us": prefills}
