@@ -197,3 +197,8 @@ def test_a_kernel_file_hides_no_installed_package_of_its_name(tmp_path):
     (tmp_path / "elsewhere").mkdir()
     outcome = seatrial("check", "--backend=../colorsys.py", "--case=softmax", cwd=tmp_path / "elsewhere")
     assert outcome.status == 0, outcome.out
+
+
+def test_a_file_of_a_backends_name_does_not_hide_the_backend(tmp_path):
+    (tmp_path / "numpy").touch()
+    assert seatrial("check", "--backend=numpy", "--case=silu", cwd=tmp_path).status == 0

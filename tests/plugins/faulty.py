@@ -74,7 +74,11 @@ class FaultyBackend(seatrial.Backend):
 
     def describe(self):
         limit = int(self.context.options.get("buffer", 0)) or None
-        return seatrial.Device(name="fake", kind="gpu", api="none", buffer_bytes=limit, memory_bytes=1 << 30)
+        name = self.context.device or "fake"
+        return seatrial.Device(name=name, kind="gpu", api="none", buffer_bytes=limit, memory_bytes=1 << 30)
+
+    def devices(self):
+        return ["other", "fake"]
 
     def engine(self, model, context_tokens):
         from seatrial.backends.numpy.llm import NumpyEngine

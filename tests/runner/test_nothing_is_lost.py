@@ -126,3 +126,24 @@ def test_an_edited_kernel_file_does_not_inherit_its_old_verdicts(tmp_path):
     kernel_file(tmp_path, 'seatrial.kernel("softmax")(lambda x: x * 0)')
     resumed = seatrial(*CHECK, "--resume", cwd=tmp_path)
     assert (resumed.status, "kernels.py at checksum" in resumed.err) == (2, True)
+
+
+def test_a_backend_that_no_longer_starts_fails_the_resumed_run(tmp_path):
+    kernel_file(tmp_path, 'assert not os.path.exists("broken")\nseatrial.kernel("softmax")(right_softmax)')
+    arguments = ["run", *CHECK[1:], "--max-time", 0.01, "--json"]
+    assert seatrial(*arguments, "--skip", "*cols=5,*", cwd=tmp_path).status == 0
+    (tmp_path / "broken").touch()
+    resumed = seatrial(*arguments, "--resume", cwd=tmp_path)
+    assert (resumed.status, [r["phase"] for r in resumed.records if r["status"] == "error"]) == (1, ["start"])
+
+    (tmp_path / "broken").unlink()
+    assert seatrial(*arguments, "--resume", cwd=tmp_path).status == 0
+
+
+def test_a_resumed_run_holds_its_earlier_failures_to_the_known_failures_of_now(tmp_path):
+    kernel_file(tmp_path, 'seatrial.kernel("softmax")(lambda x: x * 0)')
+    (tmp_path / "known.toml").write_text('[[failure]]\ncase = "*"\n')
+    assert seatrial(*CHECK, "--known-failures", "known.toml", cwd=tmp_path).status == 0
+    assert seatrial(*CHECK, "--resume", cwd=tmp_path).status == 1
+    assert seatrial(*CHECK, "--resume", "--known-failures", "known.toml", cwd=tmp_path).status == 0
+    assert all("known_failure" in record["details"] for record in stored(tmp_path / "run"))

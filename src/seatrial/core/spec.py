@@ -44,13 +44,16 @@ class BackendSpec:
         name, _, device = (head, "", "") if head.endswith(".py") else head.partition(":")
         return cls(text, name, device or None, options, python, env)
 
-    def require_known(self) -> None:
-        """Refuses a name that is not registered, or a file that is not there."""
-        if self.is_file:
-            if not Path(self.name).is_file():
-                nearby = sorted(str(path) for path in Path(self.name).parent.glob("*.py"))[:20]
-                raise unknown_name("kernel file", self.name, nearby)
-        elif Path(self.name).is_file():
-            raise UsageError(f"a kernel file's name must end in .py, and {self.name!r} does not.")
-        elif self.name not in (names := registered_backends()):
-            raise unknown_name("backend", self.name, names)
+    @classmethod
+    def known(cls, text: str) -> "BackendSpec":
+        """As `parse`, but refuses a name that is not registered, or a file that is not there."""
+        spec = cls.parse(text)
+        path = Path(spec.name)
+        if spec.is_file:
+            if not path.is_file():
+                raise unknown_name("kernel file", spec.name, sorted(map(str, path.parent.glob("*.py")))[:20])
+        elif spec.name not in (names := registered_backends()):
+            if path.is_file():
+                raise UsageError(f"a kernel file's name must end in .py, and {spec.name!r} does not.")
+            raise unknown_name("backend", spec.name, names)
+        return spec

@@ -56,6 +56,10 @@ class _OutOfTime(Exception):
     """The run's budget has ended."""
 
 
+def out_of_budget(kind: Kind) -> Record:
+    return Record(kind=kind, status=Status.SKIPPED, cause=BUDGET, message="Not run: the run's --budget was spent.")
+
+
 class Supervisor:
     """A context manager. `until` is the `time.monotonic()` at which the run's budget ends."""
 
@@ -172,8 +176,7 @@ class Supervisor:
                 self.close()
         except _OutOfTime:
             if expecting:
-                message = "Not run: the run's --budget was spent."
-                cut = Record(kind=owed.pop(0), status=Status.SKIPPED, cause=BUDGET, message=message)
+                cut = out_of_budget(owed.pop(0))
                 yield draft or cut
         except _Died as died:
             if expecting:

@@ -1,11 +1,14 @@
 """What the default `run` does beyond its cases: a tiny model, one trace, and a preflight of `native`."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
+from msgspec.structs import replace
+
+from seatrial.core.profile import built_in_profiles, load_profile
 from seatrial.core.record import Record
+from seatrial.results.folder import Run
 from seatrial.runner.protocol import Job, Settings
-from seatrial.runner.supervisor import Supervisor
+from seatrial.runner.supervisor import Supervisor, out_of_budget
 
 _SECONDS = 0.2
 _TRACED = "sdpa:b=1,h=4,hkv=4,q=128,kv=128,d=64,dtype=f32"
@@ -29,10 +32,18 @@ def jobs(supervisors: Sequence[Supervisor]) -> dict[Supervisor, list[Job]]:
     return extras
 
 
-def preflights(supervisors: Sequence[Supervisor], settings: Settings, folder: Path) -> list[Record]:
+def preflights(supervisors: Sequence[Supervisor], settings: Settings, run: Run, in_time: bool) -> list[Record]:
     """None unless `native` ran, since they would make a run in which nothing ran look judged."""
     from seatrial.preflight.native import native_summary
 
     if not any(each.spec.name == "native" and each.ready for each in supervisors):
         return []
-    return native_summary(folder, [settings.profile] if settings.profile else None)
+    profiles = [settings.profile] if settings.profile else list(map(load_profile, built_in_profiles()))
+    if in_time:
+        return native_summary(run.path, profiles)
+    done = {record.target for record in run.records() if record.kind == "preflight"}
+    return [
+        replace(out_of_budget("preflight"), backend="native", target=profile.name, device=profile.device)
+        for profile in profiles
+        if profile.name not in done
+    ]

@@ -1,18 +1,17 @@
 """The body of `trace` for cases and model steps: a worker traces each, and on Metal a second one captures it."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
-from functools import partial
 from pathlib import Path
 
 import msgspec
 
 from seatrial.core.errors import UsageError
 from seatrial.core.record import NOT_INSTALLED, Record, Status
-from seatrial.core.spec import BackendSpec, registered_backends
+from seatrial.core.spec import BackendSpec
 from seatrial.report.timeline_view import TraceView
 from seatrial.results.tally import Exit
+from seatrial.runner.lineup import Lineup
 from seatrial.runner.protocol import Job, Settings
 from seatrial.runner.recording import Recording
 from seatrial.runner.selection import Selection
@@ -73,9 +72,7 @@ class Tracing:
 
 
 def run_tracing(tracing: Tracing) -> Exit:
-    specs = [BackendSpec.parse(text) for text in dict.fromkeys(tracing.backends)]
-    for spec in specs:
-        spec.require_known()
+    specs = [BackendSpec.known(text) for text in dict.fromkeys(tracing.backends)]
     selection = Selection(cases=tracing.cases)
     jobs = [Job("trace", case, options={"nth": tracing.nth}) for case in selection.named()]
     jobs += tracing.steps.jobs(tracing.nth) if tracing.steps else ()
@@ -85,45 +82,18 @@ def run_tracing(tracing: Tracing) -> Exit:
     request = sweep.request() | {"nth": tracing.nth} | (asdict(tracing.steps) if tracing.steps else {})
     view = TraceView(quiet=tracing.json)
     recording = Recording(request, view, out=tracing.out, resume=tracing.resume, json=tracing.json)
-    with recording, ExitStack() as stack:
-        stack.callback(view.stop)
-        view.folder = recording.run.path
-        done = _replay(recording)
-        for supervisor in list(_started(tracing, specs, recording, view, stack)):
-            for job in jobs:
-                if (supervisor.spec.text, job.case) not in done:
-                    view.working(doing := f"{supervisor.spec.text} {job.case}")
-                    supervisor.on_activity = partial(view.progress, doing)
-                    recording.add(_traced(supervisor, job, tracing.gputrace))
-            supervisor.close()
+    with recording, Lineup(tracing.settings, recording, view) as lineup:
+        started = lineup.start(specs, every_device=False)
+        lineup.run(
+            [(each, jobs if each.named or _has_ops(each.supervisor) else []) for each in started],
+            lambda supervisor, job: [_traced(supervisor, job, tracing.gputrace)],
+        )
     return recording.exit_status
 
 
-def _replay(recording: Recording) -> set[tuple[str | None, str | None]]:
-    """Keeps the traces that a resumed run holds, and says which they are."""
-    if not recording.run.resumed:
-        return set()
-    recording.run.keep(lambda record: record.kind == "trace" and record.status is not Status.SKIPPED)
-    records = list(recording.run.records())
-    for record in records:
-        recording.replay(record)
-    return {(record.backend, record.case) for record in records}
-
-
-def _started(
-    tracing: Tracing, named: list[BackendSpec], recording: Recording, view: TraceView, stack: ExitStack
-) -> Iterator[Supervisor]:
-    """With none named: each backend that is installed and has ops, on its best device."""
-    run, found = recording.run, ("native",) if tracing.settings.profile else registered_backends()
-    for spec in named or map(BackendSpec.parse, found):
-        view.working(f"starting {spec.text}")
-        supervisor = stack.enter_context(Supervisor(spec, tracing.settings, run.path))
-        if (failure := supervisor.start()) and (named or failure.status.failed):
-            recording.add(failure)
-        if supervisor.ready:
-            run.note_versions(spec.text, supervisor.ready.versions)
-        if named or (supervisor.ready and supervisor.ready.ops != []):
-            yield supervisor
+def _has_ops(supervisor: Supervisor) -> bool:
+    """Some backends only describe a device."""
+    return supervisor.ready is not None and supervisor.ready.ops != []
 
 
 def _traced(supervisor: Supervisor, job: Job, gputrace: bool | None) -> Record:

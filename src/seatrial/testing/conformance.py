@@ -79,8 +79,7 @@ def broken_rules(backend: str | Start, cases: Iterable[str] = ()) -> list[str]:
 
 
 def _resolve(text: str) -> tuple[Start, Context]:
-    spec = BackendSpec.parse(text)
-    spec.require_known()
+    spec = BackendSpec.known(text)
     if spec.python:
         raise UsageError("the conformance kit runs in this process. Start it with that Python instead of python=.")
     os.environ.update(spec.env)

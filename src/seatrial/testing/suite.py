@@ -30,8 +30,7 @@ def kernel_tests(
     The arguments are those of `seatrial check`. Kernels run in a worker, so a crash or a hang fails one test alone.
     A case that did not run is skipped.
     """
-    spec = BackendSpec.parse(os.fspath(backend))
-    spec.require_known()
+    spec = BackendSpec.known(os.fspath(backend))
     ops, dtypes, cases = ((names,) if isinstance(names, str) else names for names in (ops, dtypes, cases))
     selection = Selection(suite, tuple(ops), tuple(dtypes), tuple(cases))
     supervisor = Supervisor(spec, Settings(seed=seed, timeout=timeout), folder=None)

@@ -36,9 +36,7 @@ def compare_backends(
     json: bool,
 ) -> Exit:
     until = time.monotonic() + (budget_s or math.inf)
-    specs = [BackendSpec.parse(text) for text in backends]
-    for spec in specs:
-        spec.require_known()
+    specs = [BackendSpec.known(text) for text in backends]
     named, implied = selection.named(), dict.fromkeys(selection.from_suite("bench"))
     implied |= dict.fromkeys(selection.from_model(), selection.model)
     if not (named or implied):
