@@ -85,6 +85,9 @@ class FaultyBackend(seatrial.Backend):
 
         class Stalling(NumpyEngine):
             def generate(engine, token, count):
+                while self.context.options.get("way") == "babble":
+                    yield token
+                    time.sleep(0.001)
                 yield from super().generate(token, 4)
                 self.strike("decode")
 

@@ -5,6 +5,7 @@ from driving import PLUGINS, kernel_file
 
 from seatrial.core.spec import BackendSpec
 from seatrial.runner import deaths, supervisor
+from seatrial.runner.generation import Generation
 from seatrial.runner.protocol import Job, Settings
 from seatrial.runner.supervisor import Supervisor
 
@@ -176,3 +177,19 @@ def test_a_backend_can_name_its_own_python_and_environment(tmp_path):
     with supervise(f"{path},python={python},env.COLOUR=a,b") as worker:
         (record,) = worker.run(Job("check", SAFE))
     assert record.message == "yesa,b."
+
+
+def test_the_budget_cuts_a_generation_whose_tokens_keep_coming():
+    (job,) = Generation(model="tiny", tokens="8", text_tokens=4).jobs(0.01)
+    job.options["plan"] |= {"tokens": 2000}
+    with supervise("faulty,way=babble") as worker:
+        heard = []
+
+        def hear(activity):
+            heard.append(activity)
+            if activity.startswith("token 3:"):
+                worker.until = 0
+
+        worker.on_activity = hear
+        (record,) = worker.run(job)
+    assert (record.cause, heard[-1].partition(":")[0]) == ("budget", "token 3")

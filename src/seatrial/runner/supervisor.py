@@ -224,10 +224,12 @@ class Supervisor:
         assert worker is not None
         while True:
             try:
-                if (message := worker.receive(_TICK_SECONDS)) is not None:
-                    return message
+                message = worker.receive(_TICK_SECONDS)
             except EOFError:
                 raise self._died(grace_seconds=5) from None
+            # Tokens can come with no pause for as long as a generation lasts, and the limits hold meanwhile.
+            if message is not None and not isinstance(message, Token):
+                return message
             (phase, since), now = worker.phase, time.monotonic()
             if now >= self.until:
                 self.close()
@@ -239,6 +241,8 @@ class Supervisor:
                 if self._hung_seconds >= self.settings.hang_allowance_seconds:
                     self._given_up = (BUDGET, f"Not run: this backend's hangs had cost {self._hung_seconds:.0f} s.")
                 raise self._died(hung_seconds=round(allowed, 3))
+            if message is not None:
+                return message
 
     def _died(
         self, grace_seconds: float = 0, hung_seconds: float | None = None, over_memory: tuple[int, int] | None = None
