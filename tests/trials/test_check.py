@@ -179,3 +179,21 @@ def test_a_sum_taken_in_order_is_right_even_when_its_terms_all_round_alike(tmp_p
 def test_a_softmax_of_minus_infinity_alone_may_be_nan(tmp_path):
     rig = rig_for(kernel_file(tmp_path, 'seatrial.kernel("softmax")(right_softmax)'))
     assert trial(rig, "softmax:rows=33,cols=1,data=inf").status == "pass"
+
+
+@pytest.mark.parametrize("fault", ["np.where(np.isinf(y), -y, y)", "y"])
+def test_a_repro_agrees_with_the_check_on_the_sign_of_infinity(tmp_path, fault):
+    from seatrial.ops import parse_case
+    from seatrial.trials.repro import write_repro
+
+    source = f"""
+        @seatrial.kernel("add")
+        def add(a, b):
+            y = a + b
+            return {fault}
+    """
+    rig, case = rig_for(kernel_file(tmp_path, source), folder=tmp_path), "add:data=inf"
+    record = trial(rig, case)
+    with np.errstate(all="ignore"):
+        script = tmp_path / write_repro(rig, parse_case(case), [], record)
+    assert (record.status, run_without_seatrial(script).returncode) == (("pass", 0) if fault == "y" else ("wrong", 1))

@@ -146,5 +146,6 @@ def _scan_unsampled(result: Result, output: np.ndarray) -> Verdict | None:
     if not count:
         return None
     index = [int(i) for i in np.unravel_index(first, output.shape)]
-    message = f"{plural(count, 'element')} outside the sample are not finite, the first being {result.name}{index}."
+    verb = "is" if count == 1 else "are"
+    message = f"{plural(count, 'element')} outside the sample {verb} not finite, the first being {result.name}{index}."
     return Verdict("not finite", message, {"wrong_elements": count})
