@@ -6,6 +6,7 @@ from driving import kernel_file, rig_for, trial
 
 from seatrial import Call, Context
 from seatrial.backends.numpy import NumpyBackend
+from seatrial.trials import ceilings
 from seatrial.trials.measure import measure
 from seatrial.trials.statistics import level_change, median_uncertainty
 
@@ -117,3 +118,13 @@ def test_a_median_that_hides_slow_calls_is_a_warning(tmp_path):
     """
     record = bench(tmp_path, source, "softmax:rows=1,cols=8")
     assert (record.status, "uneven" in record.details["flags"]) == ("warning", True)
+
+
+def test_a_clock_that_sees_no_work_gives_no_ceiling():
+    class Blind(NumpyBackend):
+        def prepare(self, task):
+            call = super().prepare(task)
+            call.time = lambda calls, cold: [0.0] * calls
+            return call
+
+    assert ceilings.matmul_tflop_s(rig_for(Blind(Context())), "f32") is None

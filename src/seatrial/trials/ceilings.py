@@ -73,6 +73,8 @@ def _best_matmul(rig: Rig, dtype: str) -> float:
                     break
         except (Unsupported, TooLarge):
             break
+        if min(samples) <= 0:
+            break
         best = max(best, op.flops(case) / min(samples) / 1e6)
         if median(samples) >= _LONG_ENOUGH_US:
             break
