@@ -7,6 +7,7 @@ import pytest
 from stored_runs import printed, seatrial
 
 from seatrial.results.compare.bursts import Bursts
+from seatrial.results.folder import Run
 from seatrial.runner.interleave.rounds import looks
 
 KERNEL = """
@@ -96,3 +97,10 @@ def test_a_comparison_is_not_resumed_with_an_edited_kernel(compare):
     compare([], [], *flags)
     done, _ = compare([], ["x = x + 1"], *flags, "--resume")
     assert done.returncode == 2 and "new.py at checksum" in done.stderr
+
+
+def test_a_resumed_comparison_still_counts_the_cases_that_were_right(compare, tmp_path):
+    flags = ("1", "--out=out", "--processes=3", "--threshold=100000")
+    first, resumed = (printed(compare([], [], *flags, *more)[0]) for more in ([], ["--resume"]))
+    assert first == resumed and resumed[-1].metrics["unchanged_cases"] == 1
+    assert "numpy" in Run(tmp_path / "out").info.versions

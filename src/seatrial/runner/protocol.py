@@ -69,6 +69,10 @@ class Ready(msgspec.Struct, tag=True):
     ops: list[str] | None
     thinning: int
 
+    def offers(self, case: str) -> bool:
+        """Whether the backend takes this case of a suite."""
+        return self.ops is None or case.partition(":")[0] in self.ops
+
 
 class Refused(msgspec.Struct, tag=True):
     """The backend or the job was asked for wrongly. The run ends with a usage error."""

@@ -36,8 +36,8 @@ def kernel_tests(
     supervisor = Supervisor(spec, Settings(seed=seed, timeout=timeout), folder=None)
     atexit.register(supervisor.close)
     failure = supervisor.start()
-    offered = supervisor.ready.ops if supervisor.ready and not selection.ops else None
-    from_suite = [case for case in selection.from_suite("quick") if offered is None or case.split(":")[0] in offered]
+    offering = None if selection.ops else supervisor.ready
+    from_suite = [case for case in selection.from_suite("quick") if offering is None or offering.offers(case)]
     ids = ["start"] if failure else list(dict.fromkeys([*from_suite, *selection.named()]))
     if not ids:
         raise UsageError(f"no case of {spec.text} matches the ops and dtypes that were asked for.")

@@ -54,32 +54,35 @@ def compare_backends(
                 failure.message = f"Nothing was compared, because of the {role}. {failure.message}"
                 recording.add(failure)
         if not any(failures):
+            sides = [supervisor.ready for supervisor in supervisors]
+            for spec, ready in zip(specs, sides, strict=True):
+                recording.run.note_versions(spec.text, ready.versions if ready else {})
             # A suite's ops that neither kernel file has would only be noise.
-            offered = [supervisor.ready.ops if supervisor.ready else None for supervisor in supervisors]
             cases = {
                 case: model
                 for case, model in implied.items()
-                if selection.ops or any(ops is None or case.partition(":")[0] in ops for ops in offered)
+                if selection.ops or any(ready is None or ready.offers(case) for ready in sides)
             }
             duels = [Duel(case, model) for case, model in (cases | dict.fromkeys(named)).items()]
             rounds = Rounds(supervisors, rules, most_pairs, len(duels))
-            for record in rounds.run([duel for duel in duels if duel.case not in decided], _progress):
+            undecided = [duel for duel in duels if duel.case not in decided]
+            for record in rounds.run(undecided, _progress, right=sum(decided.values())):
                 recording.add(record)
     return recording.exit_status
 
 
-def _replay(recording: Recording) -> set[str | None]:
-    """Keeps what a resumed run had decided, and gives those cases."""
+def _replay(recording: Recording) -> dict[str | None, bool]:
+    """Keeps what a resumed run had decided. Gives those cases, and whether each was right on both sides."""
 
     def stands(record: Record) -> bool:
         return record.case is not None and record.status is not Status.UNKNOWN
 
-    decided = set()
+    decided = {}
     if recording.run.resumed:
         recording.run.keep(stands)
         for record in recording.run.records():
             recording.replay(record)
-            decided.add(record.case)
+            decided[record.case] = "process_pairs" in record.metrics
     return decided
 
 

@@ -34,9 +34,8 @@ class Rounds:
         self._supervisors, self._rules, self._looks = supervisors, rules, looks(most_pairs)
         self._cases, self._tests = cases, 1
 
-    def run(self, duels: list[Duel], say: Callable[[str], None]) -> Iterator[Record]:
-        """One Record for each duel, as soon as it is decided."""
-        right = 0
+    def run(self, duels: list[Duel], say: Callable[[str], None], right: int) -> Iterator[Record]:
+        """One Record for each duel, as soon as it is decided. `right` cases were found right on both sides before."""
         for pair in range(1, self._looks[-1] + 1):
             say(f"Pair {pair} of at most {self._looks[-1]}: {len(duels):,} to decide.")
             self._fight_all(duels, pair)
