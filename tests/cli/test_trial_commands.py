@@ -37,6 +37,8 @@ THREE = ["check", "--backend", "kernels.py", "--case", "softmax:cols=1/2/3"]
         (["--model", "llama-3.2-1"], "Did you mean 'llama-3.2-1b'?"),
         (["--case", "silu:dtype=f16", "--dtype", "f32"], "rules out"),
         (["--save-known-failures", "no/known.toml"], "no folder"),
+        (["--backend", "x" * 300], "name too long"),
+        (["--backend", "numpy", "--skip", os.fsdecode(b"caf\xe9")], "not UTF-8"),
         (["--timeout", "0"], "above 0"),
         (["--resume"], "needs --out"),
     ],
@@ -54,6 +56,8 @@ def test_a_mistake_exits_2_with_a_suggestion_and_leaves_no_run(tmp_path, argumen
     [
         ("", 2, "declares no kernel"),
         ('seatrial.kernel("linaer")', 2, "Did you mean 'linear'?"),
+        ("seatrial.Arithmetic(stored_every='8')", 2, "stored_every is '8'"),
+        ("seatrial.Arithmetic(function_error=float('nan'))", 2, "function_error is nan"),
         ("def broken(:", 1, "SyntaxError"),
         ("import no_such_module", 1, "no_such_module"),
     ],
@@ -202,3 +206,21 @@ def test_a_kernel_file_hides_no_installed_package_of_its_name(tmp_path):
 def test_a_file_of_a_backends_name_does_not_hide_the_backend(tmp_path):
     (tmp_path / "numpy").touch()
     assert seatrial("check", "--backend=numpy", "--case=silu", cwd=tmp_path).status == 0
+
+
+def test_a_number_too_long_to_read_is_a_mistake_in_its_file(tmp_path):
+    (tmp_path / "known.toml").write_text(f"format = {'1' * 5000}")
+    outcome = seatrial("check", "--known-failures=known.toml", cwd=tmp_path)
+    assert outcome.status == 2 and "known.toml is not valid" in outcome.err
+
+
+def test_a_device_with_no_profile_to_save_still_has_a_finished_run(tmp_path):
+    outcome = seatrial("devices", "--backend=numpy", "--save-profile=mine.toml", "--out=run", cwd=tmp_path)
+    assert outcome.status == 2 and "Try --backend native" in outcome.err
+    assert "Interrupted" not in outcome.out
+    assert json.loads((tmp_path / "run/run.json").read_text())["finished"]
+
+
+def test_watch_refuses_a_profile_that_it_cannot_save_before_the_command_runs(tmp_path):
+    outcome = seatrial("watch", "--save-profile=no/mine.toml", "--", "touch", "ran", cwd=tmp_path)
+    assert (outcome.status, list(tmp_path.iterdir())) == (2, []) and "no folder" in outcome.err

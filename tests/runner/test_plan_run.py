@@ -146,3 +146,8 @@ def test_one_backend_in_two_environments_gives_results_that_stay_apart(run_plan)
     done = run_plan(check_job("numpy") + check_job("numpy") + 'name = "tuned"\nenv = { TUNED = 1 }')
     plain, tuned = (record.device for record in printed(done) if record.kind == "check")
     assert tuned == f"{plain} (tuned)"
+
+
+def test_a_program_in_the_home_of_an_absent_user_is_one_that_the_machine_lacks(run_plan):
+    done = run_plan('[[jobs]]\ncommand = "~no-such-user/tool"')
+    assert (done.returncode, [record.cause for record in printed(done)]) == (3, ["no_machine"])

@@ -1,5 +1,6 @@
 """The `seatrial` command: its subcommands, and how exceptions and signals become exit statuses."""
 
+import errno
 import io
 import signal
 import sys
@@ -54,6 +55,14 @@ def _interrupt(number: int, frame: FrameType | None) -> None:
     raise KeyboardInterrupt
 
 
+def _mistake(error: Exception) -> str | None:
+    """What the user got wrong, if the error is theirs."""
+    # Merely asking whether a path exists raises these two.
+    if isinstance(error, OSError) and error.filename and error.errno in (errno.EACCES, errno.ENAMETOOLONG):
+        return f"cannot use the path {error.filename}: {error.strerror}."
+    return str(error) if isinstance(error, UsageError) else None
+
+
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -63,14 +72,14 @@ def main() -> None:
             signal.signal(getattr(signal, name), _interrupt)
     try:
         app(prog_name="seatrial")
-    except UsageError as error:
-        from seatrial.core.text import printable
-
-        print(f"seatrial: {printable(str(error))}", file=sys.stderr)
-        sys.exit(2)
     except KeyboardInterrupt:
         sys.exit(130)
-    except Exception:
+    except Exception as error:
+        if (mistake := _mistake(error)) is not None:
+            from seatrial.core.text import printable
+
+            print(f"seatrial: {printable(mistake)}", file=sys.stderr)
+            sys.exit(2)
         import traceback
 
         traceback.print_exc()

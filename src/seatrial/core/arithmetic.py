@@ -1,9 +1,11 @@
 """What a kernel declares about its arithmetic. Error bounds follow from this and the op, and from nothing else."""
 
+import math
 from dataclasses import dataclass, fields
+from numbers import Integral, Real
 from typing import Any
 
-from seatrial.core.errors import unknown_name
+from seatrial.core.errors import UsageError, unknown_name
 
 _NARROW = ("tf32", "f16", "bf16", "input")
 _CHOICES = {
@@ -41,6 +43,11 @@ class Arithmetic:
             value = getattr(self, name)
             if value is not None and value not in choices:
                 raise unknown_name(f"value of Arithmetic.{name}", str(value), choices)
+        every, error = self.stored_every, self.function_error
+        if every is not None and not (isinstance(every, Integral) and every > 0):
+            raise UsageError(f"Arithmetic.stored_every is {every!r}, and must be a whole number above 0, or None.")
+        if not (isinstance(error, Real) and 0 <= error < math.inf):
+            raise UsageError(f"Arithmetic.function_error is {error!r}, and must be a finite number of 0 or more.")
 
     def declared(self) -> dict[str, Any]:
         """The accumulator, and every other field that differs from its default."""

@@ -1,4 +1,4 @@
-"""Reads the small text files that users bring, and makes foreign text safe to show."""
+"""Reads and vets the small text files that users name, and makes foreign text safe to show."""
 
 import codecs
 import re
@@ -38,6 +38,14 @@ def read_small_text(path: Path, what: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def require_new(path: Path | None) -> None:
+    """Refuses a file that could not be saved, before the work that leads to it."""
+    if path and path.exists():
+        raise UsageError(f"{path} exists already, and is not overwritten.")
+    if path and not path.parent.is_dir():
+        raise UsageError(f"cannot write {path}: there is no folder {path.parent}.")
+
+
 def require_format(found: object, newest: int, what: str) -> None:
     """Refuses a file that a later release wrote, before its fields can be misread."""
     if isinstance(found, int) and found > newest:
@@ -49,7 +57,7 @@ def read_versioned_toml(path: Path, shape: type[T], newest: int, what: str) -> T
         table = tomllib.loads(read_small_text(path, what))
         require_format(table.get("format"), newest, f"the {what} {path}")
         return msgspec.convert(table, shape)
-    except (tomllib.TOMLDecodeError, msgspec.ValidationError, RecursionError) as error:
+    except (ValueError, msgspec.ValidationError, RecursionError) as error:
         raise UsageError(f"the {what} {path} is not valid: {error}.") from error
 
 

@@ -86,9 +86,13 @@ class WorkerProcess:
         assert self.process.stdin
         if isinstance(request, Job):
             self._tail, self.phase = b"", (Phase("idle", "own", 0), time.monotonic())
+        try:
+            line = msgspec.json.encode(request)
+        except UnicodeEncodeError as error:
+            raise UsageError(f"{error.object} is not UTF-8, which a worker's paths and flags must be.") from error
         # A worker that is already dead shows that by the end of its channel.
         with suppress(OSError):
-            self.process.stdin.write(msgspec.json.encode(request) + b"\n")
+            self.process.stdin.write(line + b"\n")
             self.process.stdin.flush()
 
     def receive(self, seconds: float) -> Message | None:

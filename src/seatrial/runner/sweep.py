@@ -14,6 +14,7 @@ from seatrial.core.errors import UsageError
 from seatrial.core.profile import Profile
 from seatrial.core.record import Record
 from seatrial.core.spec import BackendSpec
+from seatrial.core.text import require_new
 from seatrial.core.units import plural
 from seatrial.report.terminal import Terminal
 from seatrial.results.known import KnownFailures, save_known_failures
@@ -86,13 +87,13 @@ class Workload:
         if ready and sweep.command == "run" and sweep.selection.is_default:
             step = max(ready.thinning, _SOFTWARE_THINNING if ready.kind == "software" else 1)
         # What a kernel file lacks is reported where it was asked for by name, and is left out of a suite.
-        ops = ready.ops if ready and not sweep.selection.ops else None
+        offering = None if sweep.selection.ops else ready
         own = "check" if sweep.command == "check" else "bench"
         timed = {*self._timed[::step], *((*self._named, *self._from_model) if own == "bench" else ())}
         groups = (self._checked[::step], None), (self._timed[::step], None), (self._from_model, sweep.selection.model)
         for cases, model in (*groups, (self._named, None)):
             for case in cases:
-                if case not in seen and (ops is None or cases is self._named or case.partition(":")[0] in ops):
+                if case not in seen and (offering is None or cases is self._named or offering.offers(case)):
                     seen.add(case)
                     if (len(seen) - 1) % sweep.shard[1] == sweep.shard[0] - 1:
                         yield Job("bench" if case in timed else "check", case, model)
@@ -101,11 +102,8 @@ class Workload:
 def run_sweep(sweep: Sweep) -> Exit:
     until = time.monotonic() + (sweep.budget or math.inf)
     specs = [BackendSpec.known(text) for text in dict.fromkeys(sweep.backends)]
-    for path in filter(None, (sweep.save_known_failures, sweep.save_profile)):
-        if path.exists():
-            raise UsageError(f"{path} exists already, and is not overwritten.")
-        if not path.parent.is_dir():
-            raise UsageError(f"cannot write {path}: there is no folder {path.parent}.")
+    require_new(sweep.save_known_failures)
+    require_new(sweep.save_profile)
     workload, known = Workload(sweep), KnownFailures(sweep.known_failures)
     view = Terminal(quiet=sweep.json, sdpa_table=sweep.selection.suite == "sdpa-table")
     recording = Recording(sweep.request(), view, out=sweep.out, resume=sweep.resume, json=sweep.json)
@@ -122,9 +120,9 @@ def run_sweep(sweep: Sweep) -> Exit:
         if sweep.save_known_failures:
             count = save_known_failures(recording.run.records(), sweep.save_known_failures)
             view.remark(f"Listed {plural(count, 'failure')} in {sweep.save_known_failures}")
-        if sweep.save_profile:
-            _save_profile(recording.run.records(), sweep.save_profile)
-            view.remark(f"Saved the profile {sweep.save_profile}")
+    if sweep.save_profile:
+        _save_profile(recording.run.records(), sweep.save_profile)
+        view.say(f"Profile: {sweep.save_profile}")
     return recording.exit_status
 
 

@@ -3,17 +3,18 @@
 import os
 import sys
 from dataclasses import dataclass
-from itertools import count
 from pathlib import Path
 from typing import Any, TextIO
 
 from seatrial.core.errors import UsageError
+from seatrial.core.text import require_new
 from seatrial.logs.parser import Vocabulary
 from seatrial.logs.reading import Device
 from seatrial.logs.sources import find_inputs
 from seatrial.logs.triage import profile_of, triage
 from seatrial.report.findings import FindingsView
 from seatrial.results.tally import Exit
+from seatrial.results.traces import free_path
 from seatrial.runner.recording import Recording
 from seatrial.runner.watch import Watch, watch
 
@@ -37,8 +38,7 @@ class LogRun:
     def start(self, request: dict[str, Any]) -> Recording:
         if self.device and not self.save_profile:
             raise UsageError("--device chooses what --save-profile saves, so it needs that too.")
-        if self.save_profile and self.save_profile.exists():
-            raise UsageError(f"{self.save_profile} exists already. Choose another name for the profile.")
+        require_new(self.save_profile)
         return Recording(request, FindingsView(self.stream), out=self.out, resume=self.resume, json=self.json)
 
     def finish(self, recording: Recording, devices: list[Device]) -> Exit:
@@ -63,8 +63,7 @@ def watch_run(settings: Watch, run: LogRun) -> Exit:
     """Another tool cannot go on from the middle, so `--resume` runs it again and keeps the earlier log."""
     vocabulary, echo = Vocabulary(run.causes), Echo(run.stream)
     with run.start({"command": "watch", "watched": list(settings.command)}) as recording:
-        names = ("command.log" if attempt == 1 else f"command-{attempt}.log" for attempt in count(1))
-        log = next(path for name in names if not (path := recording.run.logs / name).exists())
+        log = free_path(recording.run.logs, "command", ".log")
         if recording.run.resumed:
             recording.run.keep(lambda record: False)
         try:

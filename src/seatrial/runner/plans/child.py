@@ -60,7 +60,7 @@ def machine_facts() -> dict[str, str | list[str]]:
 
 
 def _program(name: str, home: Path, env: dict[str, str]) -> str | None:
-    path = Path(name).expanduser()
+    path = os.path.expanduser(name)  # noqa: PTH111 (Path's own raises for a user that this machine lacks)
     return shutil.which(home / path) if "/" in name or os.sep in name else shutil.which(name, path=env.get("PATH"))
 
 
