@@ -147,3 +147,15 @@ def test_a_resumed_run_holds_its_earlier_failures_to_the_known_failures_of_now(t
     assert seatrial(*CHECK, "--resume", cwd=tmp_path).status == 1
     assert seatrial(*CHECK, "--resume", "--known-failures", "known.toml", cwd=tmp_path).status == 0
     assert all("known_failure" in record["details"] for record in stored(tmp_path / "run"))
+
+
+def test_an_edited_profile_does_not_inherit_its_old_verdicts(tmp_path):
+    def check(threads, *flags):
+        profile = f'name = "mine"\ndevice = "a phone"\napi = "Vulkan"\nlimits = {{ workgroup_threads = {threads} }}'
+        (tmp_path / "mine.toml").write_text(profile)
+        arguments = "check", "--backend=native", "--emulate=mine.toml", "--case=silu", "--out=run"
+        return seatrial(*arguments, *flags, cwd=tmp_path)
+
+    assert check(256).status == check(256, "--resume").status == 0
+    resumed = check(128, "--resume")
+    assert (resumed.status, "the profile mine at checksum" in resumed.err) == (2, True)

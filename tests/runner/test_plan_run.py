@@ -151,3 +151,11 @@ def test_one_backend_in_two_environments_gives_results_that_stay_apart(run_plan)
 def test_a_program_in_the_home_of_an_absent_user_is_one_that_the_machine_lacks(run_plan):
     done = run_plan('[[jobs]]\ncommand = "~no-such-user/tool"')
     assert (done.returncode, [record.cause for record in printed(done)]) == (3, ["no_machine"])
+
+
+@pytest.mark.parametrize("change", ["env = { TUNED = 2 }", "", 'env = { TUNED = 1 }\npython = "other/python"'])
+def test_a_job_is_not_resumed_in_another_environment(run_plan, change):
+    plan = check_job("numpy") + "env = { TUNED = 1 }"
+    assert run_plan(plan).returncode == run_plan(plan, "--resume").returncode == 0
+    resumed = run_plan(check_job("numpy") + change, "--resume")
+    assert resumed.returncode == 2 and "in the environment" in resumed.stderr

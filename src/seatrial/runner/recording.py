@@ -1,5 +1,6 @@
 """What every command that makes Records does with them: store, show, count, and report at the end."""
 
+import hashlib
 import os
 import sys
 from contextlib import suppress
@@ -11,6 +12,11 @@ from seatrial.core.errors import UsageError
 from seatrial.core.record import Record
 from seatrial.results.folder import RunWriter, encode, now
 from seatrial.results.tally import Exit, Tally
+
+
+def checksum(contents: bytes) -> str:
+    """Stands in a run's request for what must not change before `--resume`."""
+    return hashlib.sha256(contents).hexdigest()[:12]
 
 
 class View(Protocol):

@@ -1,6 +1,5 @@
 """Runs the chosen cases on the chosen backends: the body of `run`, `devices`, `check`, `bench` and `llm`."""
 
-import hashlib
 import math
 import time
 from collections.abc import Iterable, Iterator
@@ -22,7 +21,7 @@ from seatrial.results.tally import Exit
 from seatrial.runner import survey
 from seatrial.runner.lineup import Lineup, Started
 from seatrial.runner.protocol import Job, Ready, Settings
-from seatrial.runner.recording import Recording
+from seatrial.runner.recording import Recording, checksum
 from seatrial.runner.selection import Selection
 
 if TYPE_CHECKING:
@@ -62,6 +61,9 @@ class Sweep:
         chosen = {"command": self.command, "backends": self.backends, "shard": self.shard} | asdict(self.selection)
         chosen |= self.generation.request() if self.generation else {}
         chosen |= kernel_checksums(self.backends)
+        if settings.profile:
+            facts = settings.profile.limits, settings.profile.features
+            chosen[f"the profile {emulated} at checksum"] = checksum(msgspec.json.encode(facts, order="sorted"))
         return chosen | {"seed": settings.seed, "emulate": emulated, "cold": settings.cold}
 
 
@@ -142,12 +144,12 @@ def _run_jobs(sweep: Sweep, workload: Workload, lineup: Lineup, started: list[St
 def kernel_checksums(backends: Iterable[str]) -> dict[str, str]:
     """Verdicts on a kernel file say nothing of an edited one, so a run of one cannot be resumed with the other."""
     files = [Path(spec.name) for spec in map(BackendSpec.parse, backends) if spec.is_file]
-    return {f"{path} at checksum": _checksum(path) for path in files}
+    return {f"{path} at checksum": _file_checksum(path) for path in files}
 
 
-def _checksum(path: Path) -> str:
+def _file_checksum(path: Path) -> str:
     try:
-        return hashlib.sha256(path.read_bytes()).hexdigest()[:12]
+        return checksum(path.read_bytes())
     except OSError as error:
         raise UsageError(f"cannot read the kernel file {path}: {error.strerror}.") from error
 

@@ -15,12 +15,12 @@ from seatrial.core.units import plural
 from seatrial.report.changes import FailuresView
 from seatrial.results.tally import Exit
 from seatrial.runner.fleet.cluster import Scheduler, connect
-from seatrial.runner.plans.child import machine_facts
+from seatrial.runner.plans.child import Order, machine_facts
 from seatrial.runner.plans.dispatch import Dispatcher
 from seatrial.runner.plans.ledger import Line
 from seatrial.runner.plans.machines import Pool, ThisMachine
 from seatrial.runner.plans.matrix import Job, load_jobs, select
-from seatrial.runner.recording import Recording
+from seatrial.runner.recording import Recording, checksum
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +63,14 @@ def _list(jobs: Sequence[Job], json: bool, local: bool) -> None:
     print(f"{plural(len(jobs), 'job')}. Nothing was run.", file=sys.stderr if json else sys.stdout)
 
 
+def _described(order: Order) -> str:
+    """The environment is given by its checksum, as it may hold secrets and run folders are shared."""
+    command = shlex.join(order.arguments())
+    if not (order.python or order.env):
+        return command
+    return f"{command} in the environment {checksum(jsonlib.dumps([order.python, sorted(order.env.items())]).encode())}"
+
+
 def _run(jobs: Sequence[Job], asked: PlanRun) -> Exit:
     view, ended, scheduler = FailuresView(asked.json), count(1), asked.scheduler
 
@@ -74,7 +82,7 @@ def _run(jobs: Sequence[Job], asked: PlanRun) -> Exit:
     request = {"command": "run", "plan": asked.plan.name, "shard": list(asked.shard)}
     # Verdicts on a kernel file say nothing of an edited one, so a run of one cannot be resumed with the other.
     request |= {f"{name} at checksum": digest[:12] for job in jobs for name, digest in job.order.files.items()}
-    commands = {job.id: shlex.join(job.order.arguments()) for job in jobs}
+    commands = {job.id: _described(job.order) for job in jobs}
     with ExitStack() as stack:
         pool: Pool = stack.enter_context(connect(scheduler, view.say)) if scheduler else ThisMachine()
         with Recording(

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from seatrial.core.errors import UsageError, unknown_name
 from seatrial.core.profile import load_profile
-from seatrial.core.spec import BackendSpec, registered_backends
+from seatrial.core.spec import BackendSpec
 from seatrial.models.config import load_shape
 from seatrial.models.model import known_quant
 from seatrial.ops import get_op, sweep
@@ -20,9 +20,8 @@ _COUNTS = ("tokens", "prompt_tokens", "depth")
 
 
 def _backend(text: str) -> None:
-    spec = BackendSpec.parse(text)
-    if not spec.is_file and spec.name not in (names := registered_backends()):
-        raise unknown_name("backend", spec.name, names)
+    if not BackendSpec.parse(text).is_file:
+        BackendSpec.known(text)
 
 
 def _quant(name: str) -> None:
