@@ -74,13 +74,20 @@ class FaultyBackend(seatrial.Backend):
 
     def describe(self):
         limit = int(self.context.options.get("buffer", 0)) or None
-        return seatrial.Device(name="fake", kind="gpu", api="none", buffer_bytes=limit, memory_bytes=1 << 30)
+        name = self.context.device or "fake"
+        return seatrial.Device(name=name, kind="gpu", api="none", buffer_bytes=limit, memory_bytes=1 << 30)
+
+    def devices(self):
+        return ["other", "fake"]
 
     def engine(self, model, context_tokens):
         from seatrial.backends.numpy.llm import NumpyEngine
 
         class Stalling(NumpyEngine):
             def generate(engine, token, count):
+                while self.context.options.get("way") == "babble":
+                    yield token
+                    time.sleep(0.001)
                 yield from super().generate(token, 4)
                 self.strike("decode")
 

@@ -56,6 +56,10 @@ class _OutOfTime(Exception):
     """The run's budget has ended."""
 
 
+def out_of_budget(kind: Kind) -> Record:
+    return Record(kind=kind, status=Status.SKIPPED, cause=BUDGET, message="Not run: the run's --budget was spent.")
+
+
 class Supervisor:
     """A context manager. `until` is the `time.monotonic()` at which the run's budget ends."""
 
@@ -172,8 +176,7 @@ class Supervisor:
                 self.close()
         except _OutOfTime:
             if expecting:
-                message = "Not run: the run's --budget was spent."
-                cut = Record(kind=owed.pop(0), status=Status.SKIPPED, cause=BUDGET, message=message)
+                cut = out_of_budget(owed.pop(0))
                 yield draft or cut
         except _Died as died:
             if expecting:
@@ -221,10 +224,12 @@ class Supervisor:
         assert worker is not None
         while True:
             try:
-                if (message := worker.receive(_TICK_SECONDS)) is not None:
-                    return message
+                message = worker.receive(_TICK_SECONDS)
             except EOFError:
                 raise self._died(grace_seconds=5) from None
+            # Tokens can come with no pause for as long as a generation lasts, and the limits hold meanwhile.
+            if message is not None and not isinstance(message, Token):
+                return message
             (phase, since), now = worker.phase, time.monotonic()
             if now >= self.until:
                 self.close()
@@ -236,6 +241,8 @@ class Supervisor:
                 if self._hung_seconds >= self.settings.hang_allowance_seconds:
                     self._given_up = (BUDGET, f"Not run: this backend's hangs had cost {self._hung_seconds:.0f} s.")
                 raise self._died(hung_seconds=round(allowed, 3))
+            if message is not None:
+                return message
 
     def _died(
         self, grace_seconds: float = 0, hung_seconds: float | None = None, over_memory: tuple[int, int] | None = None
