@@ -57,11 +57,13 @@ class Norm(NamedTuple):
     eps: float
 
 
-# Each is the best for some shape on an H100, or needs less of a device than those before it.
+# Each is the best for some shape on an H100 or H200, or needs less of a device than those before it.
 FUSED = (
     Matvec(128, 32, 2, 2, fused=True),
     Matvec(128, 32, 2, 2, passes=2, fused=True),
     Matvec(256, 16, 2, 2, fused=True),
+    Matvec(256, 32, 2, 2, fused=True, pinned=True),
+    Matvec(256, 32, 2, 2, passes=2, fused=True, pinned=True),
     Matvec(256, 128, 2, 2, fused=True, pinned=True),
     Matvec(512, 256, 2, 1, passes=2, fused=True),
 )
