@@ -58,10 +58,11 @@ def used_bytes() -> int:
 
 
 def device_memory(model: str, backend: str) -> tuple[int, int | None]:
-    """What its buffers hold with a full cache, and what the driver counts beyond the empty device, if it can tell."""
-    spec = BackendSpec.parse(backend)
+    """What its buffers hold with a full cache, and all that the driver counts for the process, if it can tell."""
+    spec, before = BackendSpec.parse(backend), used_bytes() if shutil.which("nvidia-smi") else None
     native = NativeBackend(Context(spec.device, {**spec.options, "tune": "off"}))
-    before = used_bytes() if shutil.which("nvidia-smi") else None
+    if before is not None:
+        print(f"With no model, the driver counts {used_bytes() - before:,} bytes.")
     engine = native.engine(open_model(model, "8da4w").prepared(lambda text: None), CONTEXT)
     engine.load()
     list(engine.generate(engine.feed([1] * (CONTEXT - 8)), 8))
@@ -101,6 +102,7 @@ def main() -> None:
     short, long = results[flags.native]
     print(f"\nOn {short['device']}: {json.dumps(short['details']['variants'])}")
     held, counted = device_memory(flags.model, flags.native)
+    print(f"With a full cache of {CONTEXT:,}, its buffers hold {held:,} bytes, and the driver counts {counted}.")
     at_least = {"prefill of 512 tokens, tok/s": (steady_prefill(long), 15_000)}
     for peer, target in ((flags.ggml, 1.25), (flags.torch, 3)):
         theirs = results[peer][0]["metrics"]["decode_tok_s"] if peer in results else math.nan
@@ -111,7 +113,7 @@ def main() -> None:
     at_most = {"its buffers, GB": (held / 1e9, 1.0)}
     converted = short["metrics"].get("convert_host_bytes")
     at_most |= {"converting, GB": (converted / 1e9, 3.0)} if converted else {}
-    at_most |= {"device memory by the driver, GB": (counted / 1e9, 1.0)} if counted else {}
+    at_most |= {"the whole process, by the driver, GB": (counted / 1e9, 1.0)} if counted else {}
     met = {name: value >= target for name, (value, target) in at_least.items()}
     met |= {name: value <= target for name, (value, target) in at_most.items()}
     for name, (value, target) in (at_least | at_most).items():

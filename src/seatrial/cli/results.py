@@ -9,6 +9,8 @@ import typer
 from seatrial.cli import options
 from seatrial.core.errors import UsageError
 
+_MOST_PROCESSES = 24
+
 
 def _percent(text: str) -> float:
     try:
@@ -63,7 +65,7 @@ def compare(
     threshold: Threshold = None,
     processes: Annotated[
         int, typer.Option(min=3, max=1000, metavar="N", help="Backends: the most processes to start for each side.")
-    ] = 24,
+    ] = _MOST_PROCESSES,
     noise: Annotated[
         float | None,
         typer.Option(metavar="PERCENT", parser=_percent, help="Stored runs: the noise to assume between processes."),
@@ -89,7 +91,8 @@ def compare(
     if runs and len(runs) == 2 and not backends:
         from seatrial.runner import review
 
-        if cases or suite or ops or dtypes or model or quant or cold or timeout or budget or resume:
+        choose = cases or suite or ops or dtypes or model or quant
+        if choose or cold or timeout or budget or resume or seed or processes != _MOST_PROCESSES:
             raise UsageError("stored runs are compared whole. The flags that choose and run cases need --backend.")
         raise typer.Exit(review.compare(runs[0], runs[1], rules, out, json))
     if runs or not backends or len(backends) != 2:

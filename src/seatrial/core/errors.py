@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+_MOST_CHOICES = 40
+
 
 class UsageError(Exception):
     """The user's flags or input are at fault. The message is shown alone, and the exit status is 2."""
@@ -40,7 +42,9 @@ class TooLarge(Exception):
 def unknown_name(what: str, given: str, choices: Iterable[str], near: str | None = None) -> UsageError:
     """The error for a mistyped name, with the nearest valid one. `near` is the name in our own spelling."""
     names = list(choices)
-    nearest = get_close_matches(near or given.lower(), names, n=1, cutoff=0.5)
-    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
-    listing = f" Choose from: {', '.join(names)}." if names else " There is none to choose from."
+    spelled = {name.lower(): name for name in names}
+    nearest = get_close_matches((near or given).lower(), spelled, n=1, cutoff=0.5)
+    hint = f" Did you mean {spelled[nearest[0]]!r}?" if nearest else ""
+    shown = [*names[:_MOST_CHOICES], "and more"] if len(names) > _MOST_CHOICES else names
+    listing = f" Choose from: {', '.join(shown)}." if names else " There is none to choose from."
     return UsageError(f"unknown {what} {given!r}.{hint}{listing}")

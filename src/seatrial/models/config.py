@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from seatrial.core.errors import UsageError, unknown_name
+from seatrial.core.folders import path_of
 from seatrial.core.text import read_small_text
 from seatrial.models.gguf_file import GgufFile, Strings, is_gguf, read_gguf
 from seatrial.models.hub import HUB_NAME, download
@@ -59,11 +60,6 @@ def built_in_shapes() -> dict[str, dict[str, Any]]:
 
 def load_shape(model: str) -> ModelShape:
     return shape_of(read_config(model), model)
-
-
-def path_of(name: str) -> Path:
-    """As a shell reads it: the `~` of a user who does not exist stays, where `Path.expanduser` raises."""
-    return Path(os.path.expanduser(name))  # noqa: PTH111
 
 
 def kind_of(model: str) -> Kind:

@@ -14,11 +14,12 @@ import numpy as np
 from seatrial import quant as formats
 from seatrial.core.dtypes import FLOATS, NUMPY
 from seatrial.core.errors import UsageError, unknown_name
+from seatrial.core.folders import path_of
 from seatrial.models import safetensors_file
 from seatrial.models.architecture import EMBEDDING, OUTPUT, Architecture, architecture_of
 from seatrial.models.cache import Progress, cached
 from seatrial.models.checkpoints import ROPE_DIVISORS, Checkpoint, Files, GgufTensors, Seeded, Weight
-from seatrial.models.config import Kind, gguf_config, kind_of, path_of, read_config, shape_of
+from seatrial.models.config import Kind, gguf_config, kind_of, read_config, shape_of
 from seatrial.models.gguf_file import read_gguf
 from seatrial.models.hub import download_weights
 from seatrial.models.stored import StoredTensor

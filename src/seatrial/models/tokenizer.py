@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from seatrial.core.errors import UsageError
+from seatrial.core.folders import path_of
 from seatrial.models import vocabularies
-from seatrial.models.config import path_of
 from seatrial.models.gguf_file import is_gguf, read_gguf
 from seatrial.models.hub import HUB_NAME, download
 

@@ -10,8 +10,9 @@ from typing import Any
 import msgspec
 
 from seatrial.core.errors import UsageError
+from seatrial.core.folders import path_of
 from seatrial.core.text import read_small_text, without_surrogates
-from seatrial.models.config import kind_of, path_of
+from seatrial.models.config import kind_of
 from seatrial.models.model import Model, known_quant, open_model
 from seatrial.models.plan import BUILT_IN_TEXT, Plan, Source
 from seatrial.models.pte_file import read_pte

@@ -5,7 +5,7 @@ from dataclasses import replace
 from statistics import fmean, median
 
 from seatrial.core.case import Case
-from seatrial.core.record import Record, Status
+from seatrial.core.record import Kind, Record, Status
 from seatrial.core.units import duration
 from seatrial.ops.operands import make_inputs
 from seatrial.trials import ceilings
@@ -46,8 +46,7 @@ def _timed(rig: Rig, trial: Prepared, examined: Examined) -> Record:
     wall = wall_times(rig, call, device_us, rig.max_seconds / 4)
     late = check_again(rig, trial, examined)
     if late.fault:
-        details = call.details | late.details | {"fault": late.fault}
-        return rig.record("bench", trial.case, Status.WRONG, late.message, cause="wrong_result", details=details)
+        return wrong_afterwards(rig, "bench", trial, late)
     if device_us <= 0:
         message = f"Not timed: the {clock} clock saw no work on the device."
         return rig.record("bench", trial.case, Status.UNKNOWN, message, cause="nothing_ran")
@@ -75,6 +74,11 @@ def _timed(rig: Rig, trial: Prepared, examined: Examined) -> Record:
         samples={"device_us": [round(us, 3) for us in timing.samples], "wall_us": [round(us, 3) for us in wall]},
         details=call.details | {"clock": clock, "cache": "cold" if rig.cold else "warm", "flags": list(remarks)},
     )
+
+
+def wrong_afterwards(rig: Rig, kind: Kind, trial: Prepared, verdict: Verdict) -> Record:
+    details = trial.call.details | verdict.details | {"fault": verdict.fault}
+    return rig.record(kind, trial.case, Status.WRONG, verdict.message, cause="wrong_result", details=details)
 
 
 def check_again(rig: Rig, trial: Prepared, examined: Examined) -> Verdict:

@@ -8,7 +8,7 @@ import msgspec
 
 from seatrial.core.case import Case
 from seatrial.core.record import Record, Status
-from seatrial.trials.bench import check_again
+from seatrial.trials.bench import check_again, wrong_afterwards
 from seatrial.trials.check import checked, investigated
 from seatrial.trials.failures import failure_record
 from seatrial.trials.rig import Prepared, Rig, prepared
@@ -54,10 +54,8 @@ def _tried(rig: Rig, case: Case, nth: int, capture: str | None) -> Record:
             checking = False
 
             def verify() -> Record | None:
-                if not (late := check_again(rig, trial, examined)).fault:
-                    return None
-                details = trial.call.details | late.details | {"fault": late.fault}
-                return rig.record("trace", case, Status.WRONG, late.message, cause="wrong_result", details=details)
+                late = check_again(rig, trial, examined)
+                return wrong_afterwards(rig, "trace", trial, late) if late.fault else None
 
             rig.enter("trace", "compile")
             trial.call.release_clock()

@@ -49,7 +49,7 @@ def test_a_prompt_of_several_chunks_is_right_and_so_is_decoding_across_a_replann
 
 
 @pytest.mark.parametrize(
-    "tiling", [FUSED[0], MEDIUM_TILE, DECODE[0], WHOLE_DECODE, LIGHT_PREFILL], ids=lambda t: t.name
+    "tiling", [FUSED[0], FUSED[4], MEDIUM_TILE, DECODE[0], WHOLE_DECODE, LIGHT_PREFILL], ids=lambda t: t.name
 )
 def test_the_variants_that_a_gpu_chooses_are_right_in_a_model(rig, monkeypatch, tiling):
     monkeypatch.setattr(rig.backend.library, "forced", tiling.name)
@@ -101,6 +101,17 @@ def test_the_footprint_is_what_it_allocates_and_closing_frees_it(rig):
     measured = passes(llm(rig, "tiny", "8da4w", context=1024)).metrics["peak_device_bytes"]
     assert footprint(model.architecture, model.format, 1024).total_bytes == pytest.approx(measured, rel=0.005)
     assert rig.backend.gpu.held_bytes == held
+
+
+def test_a_models_matrices_share_one_allocation(rig):
+    engine = rig.backend.engine(open_model("tiny", "8da4w"), 64)
+    engine.load()
+    weights = engine._decoder.weights
+    matrices = [weights.embedding, *(w for layer in weights.layers for w in (*layer.qkv, layer.gate_up, layer.down))]
+    buffers = [buffer for matrix in matrices for buffer in matrix.parts[0].buffers.values()]
+    engine.feed([1, 2, 3])
+    assert len({id(buffer.handle) for buffer in buffers}) == 1 and rig.backend.gpu.guards_intact(buffers)
+    engine.close()
 
 
 def test_a_fused_kernel_that_is_wrong_is_set_aside(start, plant):

@@ -16,6 +16,7 @@ from seatrial.backends.executorch.share import Share
 from seatrial.backends.tracing import Tracer
 from seatrial.core.case import Case
 from seatrial.core.errors import NotInstalled, Unsupported, unknown_name
+from seatrial.core.folders import path_of
 
 if TYPE_CHECKING:
     from seatrial.backends.engine import Engine
@@ -52,9 +53,7 @@ class ExecuTorchBackend(Backend):
         if self._name not in self.devices():
             raise NotInstalled(f"this ExecuTorch has no {self._delegate.title} delegate. {self._delegate.how_to_get}")
         folder = context.options.get("cache")
-        self._cache = (
-            None if folder == "off" else ExportCache(Path(folder).expanduser() if folder else default_folder())
-        )
+        self._cache = None if folder == "off" else ExportCache(path_of(folder) if folder else default_folder())
         self._throttle = host.Throttle()
 
     def devices(self) -> list[str]:

@@ -10,6 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from seatrial.core.errors import NotInstalled, UsageError
+from seatrial.core.folders import path_of
 
 # An install prefix, a llama.cpp checkout or its build folder, and the same for ggml alone.
 _SUBFOLDERS = ("", "lib", "lib64", "bin", "build/bin", "src", "build/src", "ggml/src")
@@ -50,7 +51,7 @@ def find_library(named: str | None) -> Path:
             "ggml is not installed: run `conda install -c conda-forge llama.cpp` or `brew install llama.cpp`, "
             "or name a build with --backend ggml,lib=PATH."
         )
-    path = Path(os.path.expanduser(named)).absolute()  # noqa: PTH111 (Path's raises for a user who does not exist)
+    path = path_of(named).absolute()
     if path.is_file():
         return path
     if not path.is_dir():

@@ -57,10 +57,11 @@ class Dispatch:
     def _bind(self, gpu: Gpu, shader: Shader) -> None:
         self.shader = shader
         self._pipeline = gpu.pipeline(shader)
-        handles = [buffer.handle for buffer in self.buffers.values()]
+        resources = [buffer.binding for buffer in self.buffers.values()]
         if shader.has_uniform:
-            handles.append(gpu.device.create_buffer_with_data(data=self._params, usage=wgpu.BufferUsage.UNIFORM))
-        entries = [{"binding": index, "resource": {"buffer": handle}} for index, handle in enumerate(handles)]
+            uniform = gpu.device.create_buffer_with_data(data=self._params, usage=wgpu.BufferUsage.UNIFORM)
+            resources.append({"buffer": uniform})
+        entries = [{"binding": index, "resource": resource} for index, resource in enumerate(resources)]
         self._group = gpu.device.create_bind_group(layout=self._pipeline.layout, entries=entries)
         immediates = (self._params, ctypes.c_size_t(len(self._params))) if shader.immediate_bytes else None
         self.launch = _pointer(self._pipeline.handle), _pointer(self._group), immediates, *self.grid

@@ -25,12 +25,44 @@ WGPU_FEATURES = {
 }
 _FINER_TIMESTAMPS = ("timestamp-query-inside-passes", "timestamp-query-inside-encoders")
 _USAGE = wgpu.BufferUsage
-_TRANSFER_BYTES = 64 << 20
-"""Transfers go in pieces of this size, so that staging never doubles a large tensor."""
+_TRANSFER_BYTES = 16 << 20
+"""Transfers go in pieces of this size, so that their staging stays within the block that wgpu starts with."""
+_BINDING_ALIGNMENT = 256
 
 
 def _bytes_of(array: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def _allocate(gpu: "Gpu", size_bytes: int, what: str) -> Any:
+    try:
+        return gpu.device.create_buffer(size=size_bytes, usage=_USAGE.STORAGE | _USAGE.COPY_SRC | _USAGE.COPY_DST)
+    except wgpu.GPUError as error:
+        if isinstance(error, wgpu.GPUOutOfMemoryError) or "memory" in str(error).lower():
+            raise MemoryError(f"the device has no room for the {size_bytes:,} bytes of {what}") from error
+        raise
+
+
+class Arena:
+    """One allocation for up to `count` buffers of `size_bytes` in all, which lives as long as any of them.
+
+    wgpu takes smaller buffers from blocks of 256 MiB, and so may hold that much more than is used. It also tracks an
+    arena as one buffer, so a kernel must bind all of its parts with the same access.
+    """
+
+    def __init__(self, gpu: "Gpu", size_bytes: int, count: int, what: str) -> None:
+        wanted = size_bytes + count * (GUARD_BYTES + _BINDING_ALIGNMENT)
+        self._size_bytes = wanted if wanted <= min(gpu.capabilities.limits["buffer_bytes"], 1 << 31) else 0
+        self._handle = _allocate(gpu, wanted, what) if self._size_bytes else None
+        self._used_bytes = 0
+
+    def take(self, size_bytes: int) -> tuple[Any, int] | None:
+        """A wgpu buffer and an offset into it, if there is room."""
+        offset = ceil_div(self._used_bytes, _BINDING_ALIGNMENT) * _BINDING_ALIGNMENT
+        if offset + size_bytes > self._size_bytes:
+            return None
+        self._used_bytes = offset + size_bytes
+        return self._handle, offset
 
 
 class Buffer:
@@ -39,16 +71,12 @@ class Buffer:
     A guard zone of poison follows it inside the same binding. wgpu drops a write past a binding, which would hide it.
     """
 
-    def __init__(self, gpu: "Gpu", size_bytes: int, what: str) -> None:
+    def __init__(self, gpu: "Gpu", size_bytes: int, what: str, arena: Arena | None = None) -> None:
         self.size_bytes = ceil_div(size_bytes, 32) * 32
         total = self.size_bytes + GUARD_BYTES
         gpu.require(total, what)
-        try:
-            self.handle = gpu.device.create_buffer(size=total, usage=_USAGE.STORAGE | _USAGE.COPY_SRC | _USAGE.COPY_DST)
-        except wgpu.GPUError as error:
-            if isinstance(error, wgpu.GPUOutOfMemoryError) or "memory" in str(error).lower():
-                raise MemoryError(f"the device has no room for the {total:,} bytes of {what}") from error
-            raise
+        self.handle, self.offset = (arena and arena.take(total)) or (_allocate(gpu, total, what), 0)
+        self.binding = {"buffer": self.handle, "offset": self.offset, "size": total}
         gpu.account(total)
         weakref.finalize(self, gpu.account, -total)
         gpu.write(self, np.full(GUARD_BYTES, POISON, np.uint8), self.size_bytes)
@@ -107,7 +135,8 @@ class Gpu:
         if raw.size % 4:
             raw = np.pad(raw, (0, -raw.size % 4))
         for start in range(0, raw.size, _TRANSFER_BYTES):
-            self.device.queue.write_buffer(buffer.handle, offset + start, raw[start : start + _TRANSFER_BYTES])
+            piece = raw[start : start + _TRANSFER_BYTES]
+            self.device.queue.write_buffer(buffer.handle, buffer.offset + offset + start, piece)
             if raw.size > _TRANSFER_BYTES:
                 self.wait()
 
@@ -116,7 +145,7 @@ class Gpu:
         data = np.empty(buffer.size_bytes, np.uint8)
         for start in range(0, data.size, _TRANSFER_BYTES):
             piece = data[start : start + _TRANSFER_BYTES]
-            piece[:] = self.read_ranges([(buffer.handle, start, piece.size)])
+            piece[:] = self.read_ranges([(buffer.handle, buffer.offset + start, piece.size)])
         return data
 
     def read_ranges(self, ranges: Sequence[tuple[Any, int, int]]) -> np.ndarray:
@@ -135,7 +164,8 @@ class Gpu:
         return np.array_equal(self.read(buffer)[: data.nbytes], _bytes_of(data))
 
     def guards_intact(self, buffers: Sequence[Buffer]) -> bool:
-        return bool((self.read_ranges([(b.handle, b.size_bytes, GUARD_BYTES) for b in buffers]) == POISON).all())
+        zones = [(buffer.handle, buffer.offset + buffer.size_bytes, GUARD_BYTES) for buffer in buffers]
+        return bool((self.read_ranges(zones) == POISON).all())
 
     def wait(self) -> None:
         self.device.queue.submit([])

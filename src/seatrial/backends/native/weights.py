@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from seatrial.backends.native.gpu import Buffer, Gpu
+from seatrial.backends.native.gpu import Arena, Buffer, Gpu
 from seatrial.backends.native.shader import ceil_div
 from seatrial.backends.native.tensor import OCT, Image, Tensor, padded_rows
 from seatrial.core.dtypes import NUMPY, dtype_name
@@ -103,7 +103,9 @@ class Weights:
     scale_dtype: str = "f16"
 
     @classmethod
-    def upload(cls, gpu: Gpu, source: np.ndarray | Quantized, scale_dtype: str | None = None) -> "Weights":
+    def upload(
+        cls, gpu: Gpu, source: np.ndarray | Quantized, scale_dtype: str | None = None, arena: Arena | None = None
+    ) -> "Weights":
         *leading, n, k = source.shape
         if isinstance(source, Quantized):
             if source.format not in FORMATS or source.group_size not in (32, 64, 128, 256) or k % source.group_size:
@@ -116,7 +118,7 @@ class Weights:
         gpu.require_room(sum(row_bytes) * whole.matrices * n, "the weights")
         parts = []
         for first_matrix, matrices, first_row, rows in whole._cuts(max(row_bytes), gpu.capabilities.tensor_bytes):
-            buffers = [Buffer(gpu, size * matrices * rows, "the weights") for size in row_bytes]
+            buffers = [Buffer(gpu, size * matrices * rows, "the weights", arena) for size in row_bytes]
             named = dict(zip(("codes", "scales"), buffers, strict=False))
             parts.append(Part(named, first_matrix, matrices, first_row, rows))
             for buffer, plane in whole._part_image(parts[-1], source):

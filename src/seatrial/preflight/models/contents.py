@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 from seatrial.core.dtypes import FLOATS, NUMPY
 from seatrial.core.errors import UsageError
+from seatrial.core.folders import path_of
 from seatrial.models import safetensors_file
 from seatrial.models.architecture import architecture_of
-from seatrial.models.config import Kind, gguf_config, path_of, read_config, shape_of
+from seatrial.models.config import Kind, gguf_config, read_config, shape_of
 from seatrial.models.gguf_file import read_gguf
 from seatrial.models.hub import hub_errors
 from seatrial.models.stored import StoredTensor

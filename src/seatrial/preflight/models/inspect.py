@@ -5,9 +5,10 @@ from contextlib import suppress
 from functools import lru_cache
 
 from seatrial.core.errors import UsageError, unknown_name
+from seatrial.core.folders import path_of
 from seatrial.core.profile import Profile
 from seatrial.core.record import Record
-from seatrial.models.config import kind_of, path_of
+from seatrial.models.config import kind_of
 from seatrial.models.model import known_quant
 from seatrial.preflight.models.contents import read_contents
 from seatrial.preflight.models.estimate import estimate

@@ -16,7 +16,7 @@ import numpy as np
 
 from seatrial.core.case import Case
 from seatrial.core.record import Record, Status
-from seatrial.trials.bench import check_again
+from seatrial.trials.bench import check_again, wrong_afterwards
 from seatrial.trials.check import checked, investigated
 from seatrial.trials.examine import Examined, Outputs, call_once, compare, reference
 from seatrial.trials.failures import failure_record
@@ -148,8 +148,7 @@ def release(rig: Rig, case: Case) -> Iterator[Record]:
         with held.cleanup:
             trial, late = held.trial, _late_verdict(rig, held)
             if late.fault:
-                details = late.details | {"fault": late.fault}
-                record = rig.record("bench", case, Status.WRONG, late.message, cause="wrong_result", details=details)
+                record = wrong_afterwards(rig, "bench", trial, late)
             else:
                 rig.enter("measure", "calls")
                 metrics = {"flops": trial.op.flops(case), "peak_bytes": trial.call.peak_bytes() or 0}

@@ -14,6 +14,7 @@ from typing import Literal
 
 import msgspec
 
+from seatrial.core.folders import path_of
 from seatrial.runner import reaper
 
 CONSOLE = "console.log"
@@ -60,8 +61,9 @@ def machine_facts() -> dict[str, str | list[str]]:
 
 
 def _program(name: str, home: Path, env: dict[str, str]) -> str | None:
-    path = os.path.expanduser(name)  # noqa: PTH111 (Path's own raises for a user that this machine lacks)
-    return shutil.which(home / path) if "/" in name or os.sep in name else shutil.which(name, path=env.get("PATH"))
+    if "/" in name or os.sep in name:
+        return shutil.which(home / path_of(name))
+    return shutil.which(name, path=env.get("PATH"))
 
 
 def _lacks(order: Order, home: Path, env: dict[str, str]) -> str | None:

@@ -2,13 +2,12 @@
 
 import re
 import tomllib
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 
-from seatrial.core.errors import UsageError
+from seatrial.core.errors import UsageError, unknown_name
 from seatrial.core.text import read_small_text, require_format
 
 T = TypeVar("T", bound=msgspec.Struct)
@@ -90,10 +89,7 @@ def listed(value: Any) -> list[Any]:
 
 
 def unknown(what: str, given: str, choices: list[str], place: str) -> UsageError:
-    spelled = {choice.lower(): choice for choice in choices}
-    nearest = get_close_matches(given.lower(), spelled, n=1, cutoff=0.3)
-    hint = f" Did you mean {spelled[nearest[0]]!r}?" if nearest else ""
-    return UsageError(f"{place}: unknown {what} {given!r}.{hint} Choose from: {', '.join(choices[:40]) or 'none'}.")
+    return UsageError(f"{place}: {unknown_name(what, given, choices)}")
 
 
 def convert(table: dict[str, Any], shape: type[T], place: str) -> T:

@@ -59,7 +59,7 @@ class Decoder:
         gpu.write(self.buffers["counting"], np.arange(context, dtype=np.uint32))
         cache = (1, shape.kv_heads, context, shape.head_dim)
         self._caches = [[Tensor.zeros(gpu, cache, "f16") for _ in "kv"] for _ in range(shape.layers)]
-        self.weights = ModelWeights.upload(gpu, model)
+        self.weights = ModelWeights.upload(gpu, model, sum(needs.weights.values()))
         self.choices: dict[str, Choice] = {}
         """The latest for each role, in decoding and in a prompt."""
 

@@ -7,7 +7,7 @@ from itertools import groupby
 import numpy as np
 
 from seatrial.backends.native.footprint import WEIGHT_BITS
-from seatrial.backends.native.gpu import Gpu
+from seatrial.backends.native.gpu import Arena, Gpu
 from seatrial.backends.native.tensor import OCT, Tensor
 from seatrial.backends.native.weights import Weights
 from seatrial.core.errors import Unsupported
@@ -55,8 +55,8 @@ def _paired(weight: Weight, head_dim: int) -> Weight:
     return weight.map(pair) if isinstance(weight, Quantized) else pair(weight)
 
 
-def _upload(gpu: Gpu, weight: Weight) -> Weights:
-    weights = Weights.upload(gpu, weight, "f16")
+def _upload(gpu: Gpu, arena: Arena, weight: Weight) -> Weights:
+    weights = Weights.upload(gpu, weight, "f16", arena)
     # The queue holds a copy of each upload until it is next submitted.
     gpu.wait()
     return weights
@@ -75,14 +75,14 @@ class Layer:
     down: Weights
 
     @classmethod
-    def upload(cls, gpu: Gpu, model: Model, layer: int) -> "Layer":
+    def upload(cls, gpu: Gpu, arena: Arena, model: Model, layer: int) -> "Layer":
         def read(part: str, kind: str = "weight") -> Weight:
             weight = model.weight(layer_tensor(layer, part, kind))
             turned = part.startswith(("self_attn.q_", "self_attn.k_"))
             return _paired(weight, model.architecture.head_dim) if turned else weight
 
         def matrix(*parts: str, alternate: bool = False) -> Weights:
-            return _upload(gpu, _joined([read(part) for part in parts], alternate))
+            return _upload(gpu, arena, _joined([read(part) for part in parts], alternate))
 
         def vector(*parts: str, kind: str = "weight") -> Tensor:
             return Tensor.upload(gpu, np.concatenate([floats(read(part, kind)) for part in parts]))
@@ -114,12 +114,14 @@ class ModelWeights:
     output: Weights
 
     @classmethod
-    def upload(cls, gpu: Gpu, model: Model) -> "ModelWeights":
+    def upload(cls, gpu: Gpu, model: Model, size_bytes: int) -> "ModelWeights":
+        arena = Arena(gpu, size_bytes, 2 * len(model.shapes), "the weights")
+
         def table(name: str) -> Weights:
-            return _upload(gpu, _joined(list(model.in_pieces(name, lambda rows: model.weight(name, rows)))))
+            return _upload(gpu, arena, _joined(list(model.in_pieces(name, lambda rows: model.weight(name, rows)))))
 
         shape, embedding = model.architecture, table(EMBEDDING)
-        layers = [Layer.upload(gpu, model, layer) for layer in range(shape.layers)]
+        layers = [Layer.upload(gpu, arena, model, layer) for layer in range(shape.layers)]
         gain = Tensor.upload(gpu, floats(model.weight(FINAL_NORM)))
         return cls(embedding, layers, gain, embedding if shape.tied else table(shape.output))
 
