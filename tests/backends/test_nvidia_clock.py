@@ -46,6 +46,32 @@ def test_among_gpus_of_one_name_only_what_holds_for_all_is_reported(gpus):
     assert "power limit" in nvidia.Clock("NVIDIA H200").throttled()
 
 
+def test_an_idle_gpu_of_the_same_name_is_waited_for_only_once(gpus, monkeypatch):
+    monkeypatch.setattr(nvidia, "_LONGEST_WAKE_SECONDS", 0.01)
+    monkeypatch.setattr(nvidia, "_PAUSE_SECONDS", 0)
+    gpus[0].name = "NVIDIA H200"
+    clock, phases = nvidia.Clock("NVIDIA H200"), []
+
+    def work():
+        gpus[1].mhz = 1980
+
+    for _ in range(3):
+        clock.wake(lambda: nullcontext(work), phases.append)
+    assert phases == ["wake"]
+    gpus[1].reasons = 4
+    assert "power limit" in clock.throttled()
+
+
+def test_a_gpu_that_is_slow_to_wake_is_not_taken_for_its_busy_neighbour(gpus, monkeypatch):
+    monkeypatch.setattr(nvidia, "_LONGEST_WAKE_SECONDS", 0.01)
+    monkeypatch.setattr(nvidia, "_PAUSE_SECONDS", 0)
+    gpus[0].name, gpus[0].mhz, gpus[0].reasons = "NVIDIA H200", 1400, 4
+    clock, phases = nvidia.Clock("NVIDIA H200"), []
+    for _ in range(2):
+        clock.wake(lambda: nullcontext(lambda: None), phases.append)
+    assert (phases, clock.throttled()) == (["wake", "wake"], None)
+
+
 def test_without_a_driver_it_knows_nothing(monkeypatch):
     def absent():
         raise pynvml.NVMLError(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)

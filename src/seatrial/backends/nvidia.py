@@ -33,7 +33,8 @@ Load = Callable[[], AbstractContextManager[Callable[[], object]]]
 class Clock:
     """Of the GPU with that name or UUID. For any other device, and without NVML, it knows nothing and does nothing.
 
-    A name can fit several GPUs. Then it wakes if any is idle, and reports only what holds for all.
+    A name can fit several GPUs. Then it wakes if any is idle, and reports only what holds for all. It forgets one that
+    stays idle under a load that wakes another.
     """
 
     def __init__(self, name: str, uuid: str | None = None) -> None:
@@ -56,8 +57,8 @@ class Clock:
     def _reasons(self) -> list[int]:
         return [_reasons_of(handle) for handle in self._handles]
 
-    def _idle(self) -> bool:
-        return any(reasons & _IDLE for reasons in self._reasons())
+    def _idle(self) -> set[int]:
+        return {index for index, reasons in enumerate(self._reasons()) if reasons & _IDLE}
 
     def throttled(self) -> str | None:
         each = self._reasons()
@@ -65,13 +66,15 @@ class Clock:
         return next((text for bit, text in texts.items() if each and all(reasons & bit for reasons in each)), None)
 
     def wake(self, load: Load, phase: Callable[[str], None]) -> None:
-        if time.monotonic() < self._paused_until or not self._idle():
+        if time.monotonic() < self._paused_until or not (before := self._idle()):
             return
         phase("wake")
         with load() as work:
             until = time.monotonic() + _LONGEST_WAKE_SECONDS
-            while self._idle() and time.monotonic() < until:
+            while (idle := self._idle()) and time.monotonic() < until:
                 work()
+        if before - idle:
+            self._handles = [handle for index, handle in enumerate(self._handles) if index not in idle & before]
         self._paused_until = time.monotonic() + _PAUSE_SECONDS
 
 
