@@ -213,3 +213,22 @@ def test_rates_count_the_prompt_alone_and_the_tokens_after_the_first(monkeypatch
 def test_a_device_that_slows_down_in_a_long_run_is_flagged(monkeypatch, hot_after, status):
     record = run(Clock(monkeypatch, hot_after).engine, prompt="a", tokens="60")
     assert (record.status, "drifted by +50%" in record.message) == (status, status == "warning"), record.message
+
+
+def test_a_gpu_that_is_slowed_while_it_decodes_and_recovers_is_flagged(monkeypatch):
+    backend, state = NumpyBackend(Context()), {}
+
+    class Slowed(Clock(monkeypatch).engine):
+        def reset(self):
+            state.clear()
+            super().reset()
+
+        def generate(self, token, count):
+            state["reason"] = "the GPU was at its power limit"
+            return super().generate(token, count)
+
+    backend.engine, backend.throttled = lambda model, context: Slowed(model), lambda: state.get("reason")
+    (job,) = Generation(model="tiny", prompt="a", tokens="60", text_tokens=4).jobs(seconds=0.05)
+    (record,) = trial_named("llm")(rig_for(backend), None, **job.options)
+    assert len(record.samples["prefill_tok_s"]) > len(record.samples["decode_tok_s"])
+    assert "throttled: the GPU was at its power limit" in record.message

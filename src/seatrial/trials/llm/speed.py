@@ -67,6 +67,8 @@ def measure(driver: Driver, plan: Plan) -> Speed:
     before, started = _repeated(driver, forward, plan.seconds / 4), time.perf_counter()
     runs = _repeated(driver, generation, plan.seconds)
     long_run = time.perf_counter() - started >= _LONG_RUN_SECONDS
+    # NVML tells only of the present, and the work below may restore the clock.
+    throttled = driver.rig.backend.throttled()
     prefills = [run[0] for run in runs]
     if sum(prefills) / 1e6 < plan.seconds / 4:
         prefills += _repeated(driver, lambda: start(driver, plan)[1], plan.seconds / 4)
@@ -83,7 +85,7 @@ def measure(driver: Driver, plan: Plan) -> Speed:
         speed.metrics |= {"token_p50_us": float(p50), "token_p99_us": float(p99)}
         speed.samples["token_us"] = runs[-1][2]
     speed.remarks = _remarks(speed.samples, before, after, len(runs))
-    if reason := driver.rig.backend.throttled():
+    if reason := throttled or driver.rig.backend.throttled():
         speed.remarks["throttled"] = f"throttled: {reason}"
     return speed
 
