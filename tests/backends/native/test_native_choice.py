@@ -111,6 +111,16 @@ def test_tuning_goes_on_where_its_cache_cannot_be_written(start, tmp_path, two_c
     assert trial(start(tune="on"), TUNED).details["chosen_by"] == "measurement"
 
 
+def test_a_death_while_tuning_is_not_put_down_to_waking_the_gpu(start, monkeypatch, two_contenders):
+    rig = start(tune="on")
+    library = rig.backend.library
+    monkeypatch.setattr(library, "_phase", lambda name: rig.enter(name, "compile"))
+    monkeypatch.setattr(library.stopwatch.clock, "wake", lambda load, phase: phase("wake"))
+    monkeypatch.setattr(library.stopwatch, "time", lambda *arguments, cold: 1 / 0)
+    record = trial(rig, TUNED)
+    assert (record.status, record.phase) == ("error", "tune")
+
+
 def as_a_gpu(rig):
     rig.backend.gpu.capabilities = replace(rig.backend.gpu.capabilities, software=False)
     return rig

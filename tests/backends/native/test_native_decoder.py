@@ -77,6 +77,27 @@ def test_compiled_in_sizes_and_tuning_between_steps_leave_it_right(start, tmp_pa
     assert fixed >= {"matvec", "attention"}
 
 
+def test_compiled_in_sizes_that_leave_out_partial_results_are_set_aside(start, tmp_path, plant):
+    plant("if oct == 0u {", "if oct == 0u && split != 0u {", where=lambda shader: shader.fixed is not None)
+    rig = start(variant=DECODE[-1].name)
+    rig.backend.gpu.capabilities = replace(rig.backend.gpu.capabilities, software=False)
+    folder = write_folder(tmp_path, WIDE | {"num_attention_heads": 16, "head_dim": 64, "num_hidden_layers": 1})
+    record = llm(rig, folder, "8da4w", context=256)
+    assert record.status == "pass", record.message
+    assert "failed" in record.details["set_aside"]["decode attention"][f"{DECODE[-1].name} with fixed sizes"]
+
+
+def test_a_model_that_fits_runs_where_there_is_no_room_to_test_compiled_in_sizes(start, tmp_path):
+    heads = {"num_attention_heads": 16, "num_key_value_heads": 16, "head_dim": 256}
+    folder = write_folder(tmp_path, WIDE | heads | {"num_hidden_layers": 1})
+    model = open_model(folder, "8da4w")
+    rig = start(limits={"working_set_bytes": footprint(model.architecture, model.format, 1024).total_bytes + (4 << 20)})
+    rig.backend.gpu.capabilities = replace(rig.backend.gpu.capabilities, software=False)
+    details = passes(llm(rig, folder, "8da4w", context=1024)).details
+    fixed = f"{details['variants']['decode qkv']} with fixed sizes"
+    assert "no room" in details["set_aside"]["decode qkv"][fixed]
+
+
 def test_queueing_ahead_changes_no_token(start, rig):
     waiting, ahead = (passes(llm(each, "tiny", "8da4w", tokens="20")) for each in (start(ahead="off"), rig))
     assert waiting.text == ahead.text and len(set(ahead.text.split())) > 5

@@ -111,6 +111,9 @@ class Gpu:
             if raw.size > _TRANSFER_BYTES:
                 self.wait()
 
+    def poison(self, buffer: Buffer) -> None:
+        self.write(buffer, np.full(buffer.size_bytes, POISON, np.uint8))
+
     def read(self, buffer: Buffer) -> np.ndarray:
         """Its bytes, once all submitted work has ended."""
         data = np.empty(buffer.size_bytes, np.uint8)

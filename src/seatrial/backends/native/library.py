@@ -7,7 +7,7 @@ import numpy as np
 import wgpu
 
 from seatrial.backends.native.dispatch import Dispatch, submit
-from seatrial.backends.native.gpu import Gpu
+from seatrial.backends.native.gpu import Buffer, Gpu
 from seatrial.backends.native.kernel import Kernel, Sampler, Variant
 from seatrial.backends.native.shader import Shader
 from seatrial.backends.native.tensor import Tensor
@@ -29,6 +29,12 @@ class Choice:
     dispatches: list[Dispatch]
     set_aside: dict[str, str] = field(default_factory=dict)
     """The variants that would have been tried first, each with the reason."""
+
+
+def _passed_between(dispatches: Iterable[Dispatch]) -> set[Buffer]:
+    """The buffers that one of them writes and another only reads."""
+    uses = {(each.buffers[name], writes) for each in dispatches for name, writes in each.shader.buffers.items()}
+    return {buffer for buffer, writes in uses if writes and (buffer, False) in uses}
 
 
 class Library:
@@ -113,7 +119,11 @@ class Library:
             return general
         shaders = tuple(dispatch.fixed_shader() for dispatch in general)
         if shaders not in self._faults:
-            self._faults[shaders] = self._load_fault(shaders) or self._disagreement(kernel, variant)
+            try:
+                self._faults[shaders] = self._load_fault(shaders) or self._disagreement(kernel, variant)
+            except (TooLarge, MemoryError):
+                # The test takes a copy of the KV cache, which the kernel itself does not need.
+                self._faults[shaders] = "found no room for its self-test"
         if fault := self._faults[shaders]:
             set_aside[f"{variant.name} with fixed sizes"] = fault
             return general
@@ -124,8 +134,9 @@ class Library:
         general = twin.dispatches(self.gpu, variant)
         submit(self.gpu, general)
         expected = {result: result.download(self.gpu).astype(np.float64) for result in results}
-        for result in results:
-            result.poison(self.gpu)
+        # Right values that the general code left would hide a store that the fixed code leaves out.
+        for buffer in {result.buffer for result in results} | _passed_between(general):
+            self.gpu.poison(buffer)
         submit(self.gpu, [dispatch.with_fixed_sizes(self.gpu) for dispatch in general])
         return self._any_mismatch(expected, roundings=2)
 
@@ -152,6 +163,7 @@ class Library:
             rotation = Rotation(self.gpu, kernel.streamed())
             # At a low clock, other variants win.
             self.stopwatch.wake(self._phase)
+            self._phase("tune")
             name, times_us = fastest(self.stopwatch, rotation, plans)
         except (TooLarge, MemoryError):
             # Measuring takes memory that the kernel itself may not need.

@@ -12,7 +12,6 @@ import numpy as np
 from seatrial.backends.native.gpu import Buffer, Gpu
 from seatrial.backends.native.shader import ceil_div
 from seatrial.core.dtypes import NUMPY, bits_of, dtype_name
-from seatrial.core.storage import POISON
 
 OCT = 8
 Image = list[tuple[Buffer, np.ndarray]]
@@ -66,7 +65,7 @@ class Tensor:
         return [(self.buffer, array if self.dtype == "i32" else padded_rows(array))]
 
     def poison(self, gpu: Gpu) -> None:
-        gpu.write(self.buffer, np.full(self.buffer.size_bytes, POISON, np.uint8))
+        gpu.poison(self.buffer)
 
     def download(self, gpu: Gpu) -> np.ndarray:
         dtype = NUMPY[self.dtype]
