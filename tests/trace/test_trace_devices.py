@@ -193,6 +193,27 @@ def test_native_with_stamps_only_at_the_ends_of_passes_sees_the_same_kernels():
     assert rig.backend.gpu.recorder is None
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs stamps inside a pass")
+def test_native_takes_a_stamps_cost_off_the_side_that_it_fell_on(monkeypatch):
+    from seatrial.backends.native import tracing
+    from seatrial.backends.native.backend import NativeBackend
+
+    def stamps_of_a_fake_gpu(gpu, query_sets):
+        """A dispatch takes 3 us, and a stamp between two adds 2 us before its reading and 4 after."""
+        return [
+            [0, 3 * tracing._CHAIN] if count == 2 else [0, *(9 * i - 4 for i in range(1, count - 1)), 9 * count - 15]
+            for _, count in query_sets
+        ]
+
+    rig = rig_for(NativeBackend(Context("software", {"tune": "off"})))
+    with prepared(rig, parse_case("moe:tokens=4,experts=4,top=2,width=32,hidden=32,dtype=f32")) as trial:
+        trial.call.launch()
+        monkeypatch.setattr(tracing, "read_timestamps_us", stamps_of_a_fake_gpu)
+        timeline = trial.call.tracer().trace(lambda: (trial.call.launch(), trial.call.wait()))
+        assert [span.duration_us for span in timeline.kernels] == pytest.approx([3] * len(trial.call.dispatches()))
+    assert timeline.notes[-1].startswith("A stamp costs 6 us")
+
+
 def test_cuda_kernels_keep_their_streams_and_annotations_are_not_kernels():
     import torch
 

@@ -29,7 +29,7 @@ INSIDE_PASSES = "timestamp-query-inside-passes"
 _MOST_STAMPS = 4096
 # On Metal each pass takes command buffers, of which a queue has a fixed number.
 _MOST_PASSES = 512
-_CHAIN, _CHAIN_RUNS = 33, 3
+_CHAIN, _CHAIN_RUNS = 32, 3
 _BEGINNING, _END = "beginning_of_pass_write_index", "end_of_pass_write_index"
 
 
@@ -104,20 +104,32 @@ class NativeTracer(Tracer):
 
     @cached_property
     def _chain(self) -> list[Dispatch]:
-        """Dispatches that do next to nothing, each waiting for the one before."""
+        """Each waits for the one before. On an H100, copies of up to 4 MiB or a second pipeline give the same cost."""
         x, y = (Buffer(self._gpu, 16, "timing a stamp") for _ in "xy")
         return [stream(self._gpu, x, y)] * _CHAIN
 
-    def _stamp_us(self) -> float:
-        """What a stamp adds between two dispatches. On an H200 that is three times what it costs between two stamps."""
+    def _stamp_us(self) -> tuple[float, float]:
+        """What a stamp adds between two dispatches, and how much of that comes after the time that it reads."""
         encoder, query_sets = self._gpu.device.create_command_encoder(), []
         for groups in ([self._chain], [[dispatch] for dispatch in self._chain]) * _CHAIN_RUNS:
             queries = self._gpu.device.create_query_set(type="timestamp", count=len(groups) + 1)
             self._record_one_pass(encoder, groups, queries)
             query_sets.append((queries, len(groups) + 1))
         self._gpu.device.queue.submit([encoder.finish()])
-        took = [stamps[-1] - stamps[0] for stamps in read_timestamps_us(self._gpu, query_sets)]
-        return max(min(took[1::2]) - min(took[::2]), 0) / (_CHAIN - 1)
+        runs = read_timestamps_us(self._gpu, query_sets)
+        plain_us, stamped_us = (min(stamps[-1] - stamps[0] for stamps in runs[first::2]) for first in (0, 1))
+        last_us = min(stamps[-1] - stamps[-2] for stamps in runs[1::2])
+        return max(stamped_us - plain_us, 0) / (_CHAIN - 1), max(last_us - plain_us / _CHAIN, 0)
+
+    def _around_a_stamp_us(self, stamps: list[list[float]]) -> tuple[float, float]:
+        """How much to take off before an inner stamp and after it. No kernel is left with a negative time."""
+        passes = [[end - start for start, end in pairwise(own)] for own in stamps if len(own) > 2]
+        if not (passes and self.inside_passes):
+            return 0.0, 0.0
+        whole_us, after_us = self._stamp_us()
+        whole_us = min([whole_us, *(us for own in passes for us in own[1:-1])])
+        after_us = min(after_us, whole_us, *(own[-1] for own in passes))
+        return min(whole_us - after_us, *(own[0] for own in passes)), after_us
 
     def device_us(self, work: Work) -> float | None:
         if not self._stamps:
@@ -134,9 +146,7 @@ class NativeTracer(Tracer):
             work()
             wall_us = now()
         stamps = self._read(passes)
-        # An untraced pass pays for one stamp too, so its first kernel keeps that.
-        later = [end - start for own in stamps for start, end in pairwise(own[1:])]
-        stamp_us = min(self._stamp_us(), *later) if later and self.inside_passes else 0.0
+        before_us, after_us = self._around_a_stamp_us(stamps)
         # wgpu cannot read both clocks at once. But no pass starts before it is recorded, or ends after the call.
         earliest = max(each.recording_us[1] - own[0] for each, own in zip(passes, stamps, strict=True))
         latest = wall_us - stamps[-1][-1]
@@ -145,8 +155,10 @@ class NativeTracer(Tracer):
         for each, own in zip(passes, stamps, strict=True):
             began, ended = each.recording_us
             timeline.host.append(Span("record a pass", began, ended - began))
-            starts = [own[0], *(stamp + stamp_us for stamp in own[1:-1])]
-            for group, start, end in zip(each.groups, starts, own[1:], strict=True):
+            # An untraced pass has the stamps at its ends too, so their cost stays in.
+            starts = [own[0], *(stamp + after_us for stamp in own[1:-1])]
+            ends = [*(stamp - before_us for stamp in own[1:-1]), own[-1]]
+            for group, start, end in zip(each.groups, starts, ends, strict=True):
                 grid = " + ".join(" x ".join(map(str, dispatch.grid)) for dispatch in group)
                 timeline.kernels.append(Span(_name(group), start + shift, end - start, note=f"{grid} workgroups"))
         timeline.host.append(Span("submit and wait", ended, wall_us - ended))
@@ -155,6 +167,6 @@ class NativeTracer(Tracer):
             f"A kernel's time runs from the end of the one before, so it includes {before}.",
             f"The device's track is placed against the host's to within {duration(abs(latest - earliest) / 2)}.",
         ]
-        if stamp_us:
-            timeline.notes.append(f"A stamp costs {duration(stamp_us)}, which is drawn as a gap before each kernel.")
+        if stamp_us := before_us + after_us:
+            timeline.notes.append(f"A stamp costs {duration(stamp_us)}, which is drawn as a gap between two kernels.")
         return timeline
