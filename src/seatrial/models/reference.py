@@ -4,10 +4,12 @@ Several streams of tokens go through the layers together, so that each matrix is
 few rows at a time.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 from seatrial.core.dtypes import BITS, NUMPY
 from seatrial.core.numerics import Numerics
@@ -21,9 +23,6 @@ from seatrial.quant.tensor import Quantized
 _QUERIES_AT_ONCE = 256
 # A narrow accumulator is taken to be rounded once for this many terms, as matrix units do.
 _TERMS_A_ROUNDING = 16
-
-Pieces = Callable[[str, Sequence["Stream"]], Iterator[tuple[slice, list[np.ndarray]]]]
-"""Gives a matrix as runs of rows, each in float32 as every stream rounds it."""
 
 
 @dataclass
@@ -71,16 +70,26 @@ class Stream:
 
 
 class Reference:
-    def __init__(self, model: Model, pieces: Pieces | None = None, progress: Progress = lambda text: None) -> None:
+    def __init__(self, model: Model, progress: Progress = lambda text: None) -> None:
         self._model, self._shape, self._progress = model, model.architecture, progress
-        self._pieces = pieces or self._read_pieces
 
-    def _read_pieces(self, name: str, streams: Sequence[Stream]) -> Iterator[tuple[slice, list[np.ndarray]]]:
-        def read(rows: slice) -> tuple[slice, list[np.ndarray]]:
+    @cached_property
+    def _libraries(self) -> ThreadpoolController:
+        return ThreadpoolController()
+
+    def products(self, name: str, streams: Sequence[Stream], xs: list[np.ndarray]) -> list[np.ndarray]:
+        """Each stream's operand times the matrix, as that stream rounds it."""
+        ys = [np.empty((len(x), self._model.shapes[name][0]), np.float32) for x in xs]
+
+        def multiply(rows: slice) -> None:
             exact = floats(stored := self._model.weight(name, rows))
-            return rows, [stream.weights(stored, exact) for stream in streams]
+            for stream, x, y in zip(streams, xs, ys, strict=True):
+                y[:, rows] = x @ stream.weights(stored, exact).T
 
-        return self._model.in_pieces(name, read)
+        # The pieces take every core, and BLAS's own threads would spin beside them.
+        with self._libraries.limit(limits=1, user_api="blas"):
+            list(self._model.in_pieces(name, multiply))
+        return ys
 
     def logits(self, streams: Sequence[Stream], tokens: Sequence[int], positions: Sequence[int]) -> list[np.ndarray]:
         """Feeds the same tokens to each stream, and gives its logits after those of `positions` among them."""
@@ -104,12 +113,8 @@ class Reference:
         ]
 
     def _linear(self, name: str, streams: Sequence[Stream], xs: list[np.ndarray]) -> list[np.ndarray]:
-        (n, k), bias = self._model.shapes[name], name.removesuffix("weight") + "bias"
-        operands = [stream.operand(x) for stream, x in zip(streams, xs, strict=True)]
-        ys = [np.empty((len(x), n), np.float32) for x in xs]
-        for rows, pieces in self._pieces(name, streams):
-            for x, piece, y in zip(operands, pieces, ys, strict=True):
-                y[:, rows] = x @ piece.T
+        k, bias = self._model.shapes[name][1], name.removesuffix("weight") + "bias"
+        ys = self.products(name, streams, [stream.operand(x) for stream, x in zip(streams, xs, strict=True)])
         offset = floats(self._model.weight(bias)) if bias in self._model.shapes else np.float32(0)
         steps = k // _TERMS_A_ROUNDING
         return [stream.held(stream.summed(y, steps, "sums") + offset) for stream, y in zip(streams, ys, strict=True)]

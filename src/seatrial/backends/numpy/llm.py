@@ -1,6 +1,6 @@
 """A whole model on `numpy`: the reference's own code, with a cache and its weights held in float32."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -13,28 +13,33 @@ from seatrial.models.model import Model, floats
 from seatrial.models.reference import Reference, Stream
 
 
+class _Widened(Reference):
+    def __init__(self, model: Model) -> None:
+        super().__init__(model)
+        self.matrices: dict[str, np.ndarray] = {}
+
+    def products(self, name: str, streams: Sequence[Stream], xs: list[np.ndarray]) -> list[np.ndarray]:
+        return [x @ self.matrices[name].T for x in xs]
+
+
 class NumpyEngine(Engine):
     def __init__(self, model: Model) -> None:
         super().__init__()
-        self._model, self._reference = model, Reference(model, self._whole)
-        self._matrices: dict[str, np.ndarray] = {}
+        self._model, self._decoder = model, _Widened(model)
         self.numerics = Numerics(operands="int8_token" if model.quant == "8da4w" else "f32")
         plain = model.formats == ("f32",)
         self.kernels = "float32 products" if plain else "simulated: weights widened once, then float32 products"
         self.reset()
-
-    def _whole(self, name: str, streams: Sequence[Stream]) -> Iterator[tuple[slice, list[np.ndarray]]]:
-        yield slice(None), [self._matrices[name]]
 
     def load(self) -> None:
         shapes = {name: shape for name, shape in self._model.shapes.items() if len(shape) == 2}
         needed, available = sum(4 * rows * cols for rows, cols in shapes.values()), host.available_bytes()
         if needed > available:
             raise TooLarge("holding its weights in float32", needed, available, "out_of_memory")
-        self._matrices = {name: floats(self._model.weight(name)) for name in shapes}
+        self._decoder.matrices = {name: floats(self._model.weight(name)) for name in shapes}
 
     def feed(self, tokens: Sequence[int]) -> int:
-        self._logits = self._reference.logits([self._stream], tokens, [-1])[0][0]
+        self._logits = self._decoder.logits([self._stream], tokens, [-1])[0][0]
         return int(self._logits.argmax())
 
     def logits(self) -> np.ndarray:
@@ -44,8 +49,8 @@ class NumpyEngine(Engine):
         self._stream = Stream(self.numerics, keeps_cache=True)
 
     def weight_bytes(self) -> int:
-        read = self._matrices.keys() - (set() if self._model.architecture.tied else {EMBEDDING})
-        return sum(self._matrices[name].nbytes for name in read)
+        read = self._decoder.matrices.keys() - (set() if self._model.architecture.tied else {EMBEDDING})
+        return sum(self._decoder.matrices[name].nbytes for name in read)
 
     def close(self) -> None:
-        self._matrices = {}
+        self._decoder.matrices = {}
