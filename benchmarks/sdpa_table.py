@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable
 from statistics import median
 
@@ -22,12 +23,18 @@ def seatrial_table() -> tuple[dict[str, dict], float]:
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "seatrial", "bench", "--backend", "torch:cuda", "--suite", "sdpa-table"]
         start = time.perf_counter()
-        done = subprocess.run([*command, "--json", "--out", folder], capture_output=True, text=True)
+        with subprocess.Popen([*command, "--json", "--out", folder], stdout=subprocess.PIPE, text=True) as process:
+            arrivals = [(time.perf_counter(), json.loads(line)) for line in process.stdout]
         seconds = time.perf_counter() - start
-    if done.returncode:
-        sys.exit(done.stderr)
-    records = map(json.loads, done.stdout.splitlines())
-    return {record["case"]: record for record in records if record["kind"] == "bench"}, seconds
+    if process.returncode:
+        sys.exit(f"`seatrial bench` ended with {process.returncode}.")
+    spent, before = Counter(), start
+    for number, (now, record) in enumerate(arrivals):
+        # The first two bear the start-up and the ceilings.
+        spent[f"the first {record['kind']}" if number < 2 else f"other {record['kind']} Records"] += now - before
+        before = now
+    print(f"One table in {seconds:.1f} s: {', '.join(f'{name} {s:.1f} s' for name, s in spent.items())}")
+    return {record["case"]: record for _, record in arrivals if record["kind"] == "bench"}, seconds
 
 
 def plain_call(case_id: str) -> Callable[[], object]:
@@ -76,6 +83,7 @@ def wall_us(call: Callable[[], object]) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--processes", type=int, default=3)
+    sys.stdout.reconfigure(line_buffering=True)
     tables, seconds = zip(*(seatrial_table() for _ in range(parser.parse_args().processes)), strict=True)
 
     import torch
