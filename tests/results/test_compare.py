@@ -231,3 +231,26 @@ def test_a_reader_that_leaves_changes_neither_the_exit_status_nor_the_report(tmp
     with os.fdopen(writing_end, "wb") as pipe:
         assert subprocess.run(command, cwd=tmp_path, stdout=pipe, timeout=180).returncode == 0
     assert (tmp_path / "out/report.html").exists()
+
+
+@pytest.mark.parametrize(
+    ("records", "info", "said"),
+    [
+        ([], {"finished": None}, "The run 2 is unfinished"),
+        ([check("skipped", "softmax", cause="budget")], {}, "The run 2 was cut short by its budget"),
+        ([], {"request": {"shard": [1, 2]}}, "Shard 2/2 is missing"),
+        ([], {"request": {"command": "merge", "gaps": ["The run 9 is unfinished."]}}, "The run 9 is unfinished"),
+    ],
+)
+def test_an_unfinished_candidate_passes_no_gate(tmp_path, records, info, said):
+    store(tmp_path / "whole", [check(), bench(100)])
+    store(tmp_path / "quick", [check(), bench(10)])
+    store(tmp_path / "partial/1", [check(), bench(100)])
+    store(tmp_path / "partial/2", records, started="2030-01-02", **info)
+    done = seatrial("compare", "whole", "partial", "--out", "out", cwd=tmp_path)
+    assert done.returncode == 3
+    assert f"In the candidate: {said}" in done.stdout and "No regression found" not in done.stdout
+    assert "<error" in seatrial("report", "out", "--format", "junit", cwd=tmp_path).stdout
+    assert seatrial("compare", "quick", "partial", cwd=tmp_path).returncode == 1
+    swapped = seatrial("compare", "partial", "whole", cwd=tmp_path)
+    assert swapped.returncode == 0 and f"In the baseline: {said}" in swapped.stdout

@@ -45,6 +45,8 @@ class ChangesView:
         verdict = self.all_well if tally.judged else "Nothing could be judged"
         if tally.failures:
             verdict = spell_failures(tally)
+        elif tally.partial:
+            verdict = "Unfinished, with no failure so far"
         elif tally.cut:
             verdict = "Cut short"
         self.say(f"{'' if complete else 'Unfinished. '}{verdict}: {', '.join(counts) or 'no results'}.")

@@ -16,9 +16,11 @@ class Exit(IntEnum):
 
 
 class Tally:
-    def __init__(self, devices_count: bool = False) -> None:
+    def __init__(self, devices_count: bool = False, partial: bool = False) -> None:
         """A device that merely starts is no verdict, except to the command whose question that is."""
         self._devices_count = devices_count
+        self.partial = partial
+        """Whether the Records are made from runs that are known to lack results."""
         self.statuses: Counter[Status] = Counter()
         self.failures = 0
         self.judged = 0
@@ -38,4 +40,4 @@ class Tally:
             return Exit.INTERNAL
         if self.failures:
             return Exit.FAILURE
-        return Exit.OK if self.judged and not self.cut else Exit.NOTHING_JUDGED
+        return Exit.OK if self.judged and not (self.cut or self.partial) else Exit.NOTHING_JUDGED

@@ -41,10 +41,11 @@ class Recording:
         resume: bool = False,
         json: bool = False,
         report: bool = True,
+        partial: bool = False,
     ) -> None:
         self.run = RunWriter(out, request, resume)
         self.view = view
-        self.tally = Tally(devices_count=request.get("command") == "devices")
+        self.tally = Tally(devices_count=request.get("command") == "devices", partial=partial)
         self._json = json
         self._report = report
 

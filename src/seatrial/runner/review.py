@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from seatrial.core.errors import UsageError
-from seatrial.core.record import Record, Status
+from seatrial.core.record import BUDGET, Record, Status
 from seatrial.core.units import plural
 from seatrial.report.changes import ChangesView, FailuresView
 from seatrial.results.compare.verdicts import Rules
@@ -21,10 +21,16 @@ _DERIVED = ("compare", "history")
 def _record(
     request: dict[str, Any], records: Iterable[Record], view: ChangesView, out: Path | None, json: bool
 ) -> Exit:
-    with Recording(request, view, out=out, json=json) as recording:
+    with Recording(request, view, out=out, json=json, partial=bool(request.get("gaps"))) as recording:
         for record in records:
             recording.add(record)
     return recording.exit_status
+
+
+def _lacking(runs: Sequence[Run]) -> list[str]:
+    """A run that its budget cut has ended in order, so only its Records tell that it is not whole."""
+    cut = [run for run in runs if any(record.cause == BUDGET for record in run.records())]
+    return gaps(runs) + [f"The run {run.path.resolve().name} was cut short by its budget." for run in cut]
 
 
 def compare(baseline: Path, candidate: Path, rules: Rules, out: Path | None, json: bool) -> Exit:
@@ -32,12 +38,14 @@ def compare(baseline: Path, candidate: Path, rules: Rules, out: Path | None, jso
 
     sides = {"baseline": find_runs([baseline]), "candidate": find_runs([candidate])}
     records = list(compare_runs(sides["baseline"], sides["candidate"], rules))
+    lacking = {name: [f"In the {name}: {gap}" for gap in _lacking(runs)] for name, runs in sides.items()}
     records += [
-        Record(kind="compare", status=Status.UNKNOWN, cause="interrupted", message=f"In the {name}: {gap}")
-        for name, runs in sides.items()
-        for gap in gaps(runs)
+        Record(kind="compare", status=Status.UNKNOWN, cause="interrupted", message=gap)
+        for gap in (*lacking["baseline"], *lacking["candidate"])
     ]
     request = {"command": "compare", "baseline": str(baseline), "candidate": str(candidate), **asdict(rules)}
+    # What the baseline lacks makes a case new. What the candidate lacks may be the very case that broke.
+    request["gaps"] = lacking["candidate"]
     return _record(request, records, ChangesView(json), out, json)
 
 
@@ -85,7 +93,7 @@ def merge(paths: Sequence[Path], out: Path | None, json: bool) -> Exit:
     missing = gaps(runs, whole=True)
     request: dict[str, Any] = {"command": "merge", "runs": [str(run.path) for run in runs], "gaps": unfinished(runs)}
     request["shards"] = [list(shard) for run in runs for shard in shards_in(run)]
-    with Recording(request, FailuresView(json), out=out, json=json) as recording:
+    with Recording(request, FailuresView(json), out=out, json=json, partial=bool(missing)) as recording:
         info = recording.run.info
         info.commit, info.started = next(iter(commits), None), min(run.info.started for run in runs)
         for run in runs:
@@ -99,4 +107,4 @@ def merge(paths: Sequence[Path], out: Path | None, json: bool) -> Exit:
             recording.add(record)
         for gap in missing:
             recording.view.say(gap)
-    return Exit.NOTHING_JUDGED if missing and recording.exit_status is Exit.OK else recording.exit_status
+    return recording.exit_status
