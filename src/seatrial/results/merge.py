@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -11,7 +11,7 @@ import msgspec
 
 from seatrial.core.errors import UsageError
 from seatrial.core.record import Record
-from seatrial.results.folder import Run, RunWriter
+from seatrial.results.folder import Run, RunInfo, RunWriter, encode
 
 FILE_KEYS = ("log", "repro", "trace_file", "gputrace")
 """The keys of `details` that hold a path in the run folder."""
@@ -38,22 +38,91 @@ def find_runs(paths: Iterable[Path]) -> list[Run]:
 
 
 def distinct(runs: Sequence[Run]) -> list[Run]:
-    """A merged run beside its parts would count each result twice. It gives way if all are there, and else they do."""
+    """The runs, with each result once, however many merged runs and copies hold it."""
+    found: list[Run] = []
+    holders: dict[bytes, list[Run]] = defaultdict(list)
+    for run in _without_covered(runs):
+        origins = [_origin(info) for info in _originals(run)]
+        earlier = list(dict.fromkeys(other for origin in origins for other in holders[origin]))
+        rest = _Rest(run, earlier) if earlier else run
+        # A mere copy would pass for a run in which nothing ran.
+        if not (earlier and all(holders[origin] for origin in origins) and _is_empty(rest)):
+            found.append(rest)
+            for origin in origins:
+                holders[origin].append(run)
+    return found
+
+
+def _without_covered(runs: Sequence[Run]) -> list[Run]:
+    """A merged run gives way if all its parts are there, as they were or resumed since. Else they give way to it."""
     names = [msgspec.json.encode(run.info) for run in runs]
     present, dropped = set(names), set()
+    finished = {_origin(run.info): run.info.finished or "" for run in runs}
+
+    def is_there(part: RunInfo) -> bool:
+        return msgspec.json.encode(part) in present or finished.get(_origin(part), "") > (part.finished or "")
+
     for run, name in zip(runs, names, strict=True):
-        if run.info.request.get("command") != "merge":
+        if not _is_merge(run.info):
             continue
-        # Parts that cannot be read are not known to be duplicates.
-        with suppress(UsageError):
-            # A part may be a merged run itself.
-            parts = [Run(path).info for path in run.path.glob("parts/**/run.json") if path.parts[-3] == "parts"]
-            originals = {msgspec.json.encode(info) for info in parts if info.request.get("command") != "merge"}
-            if originals and originals <= present:
-                dropped.add(name)
-            elif run.info.finished:
-                dropped.update(map(msgspec.json.encode, parts))
+        if (originals := _originals(run)) and all(map(is_there, originals)):
+            dropped.add(name)
+        elif run.info.finished:
+            dropped.update(map(msgspec.json.encode, _parts(run)))
     return [run for run, name in zip(runs, names, strict=True) if name not in dropped]
+
+
+def _is_merge(info: RunInfo) -> bool:
+    return info.request.get("command") == "merge"
+
+
+def _parts(run: Run) -> list[RunInfo]:
+    """At any depth, as a part may be a merged run itself. Parts that cannot be read are not known to be duplicates."""
+    with suppress(UsageError):
+        return [Run(path).info for path in run.path.glob("parts/**/run.json") if path.parts[-3] == "parts"]
+    return []
+
+
+def _originals(run: Run) -> list[RunInfo]:
+    """The runs that made its Records."""
+    return [info for info in _parts(run) if not _is_merge(info)] if _is_merge(run.info) else [run.info]
+
+
+def _origin(info: RunInfo) -> bytes:
+    """What tells a run from every other, and stays when it is copied or resumed."""
+    return msgspec.json.encode((info.started, info.command, info.machine, info.commit, info.request))
+
+
+class _Rest(Run):
+    """A run without the Records that earlier ones hold too, as they have an origin in common."""
+
+    def __init__(self, run: Run, earlier: Sequence[Run]) -> None:
+        self.path, self.results, self.info = run.path, run.results, run.info
+        self._held: Counter[int] = Counter()
+        for other in earlier:
+            # A damaged run is refused or left out where it is read, so it holds nothing.
+            with suppress(UsageError):
+                self._held |= Counter(map(_fingerprint, other.records()))
+
+    def records(self) -> Iterator[Record]:
+        held = self._held.copy()
+        for record in super().records():
+            if held[fingerprint := _fingerprint(record)]:
+                held[fingerprint] -= 1
+            else:
+                yield record
+
+
+def _fingerprint(record: Record) -> int:
+    """Of all but its paths, which each merge changes."""
+    details = {key: value for key, value in record.details.items() if key not in FILE_KEYS}
+    return hash(encode(msgspec.structs.replace(record, details=details)))
+
+
+def _is_empty(run: Run) -> bool:
+    with suppress(UsageError):
+        return run.info.finished is not None and next(run.records(), None) is None
+    return False
 
 
 def shards_in(run: Run) -> Iterator[tuple[int, int]]:
@@ -80,7 +149,7 @@ def unfinished(runs: Sequence[Run]) -> list[str]:
     for run in runs:
         if isinstance(inherited := run.info.request.get("gaps"), list):
             found += map(str, inherited)
-    return found
+    return list(dict.fromkeys(found))
 
 
 def gaps(runs: Sequence[Run], whole: bool = False) -> list[str]:
