@@ -6,6 +6,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
+from driving import seatrial
 from preflighting import preflighted
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -150,6 +151,42 @@ def test_every_launch_ends_in_one_record_whatever_its_compiler_does(tmp_path):
         "copy[BLOCK=512]#2": ("pass", None),
     }
     assert "undefined" in records["preflight odd[HOW=typo]"]["message"]
+
+
+TWO_KERNELS = """
+@triton.jit
+def fill(x):
+    tl.store(x, 0.0)
+
+def preflight():
+    x = torch.zeros(64, device="cuda")
+    copy[(1,)](x, x, 64, BLOCK=64)
+    if torch.version.hip:
+        fill[(1,)](x)
+"""
+
+
+@linux
+def test_each_kernel_pattern_must_match_a_launch(tmp_path):
+    (tmp_path / "kernels.py").write_text(KERNELS + TWO_KERNELS)
+    cache = os.environ | {"TRITON_CACHE_DIR": str(tmp_path / "cache")}
+    flags = "--target", "gfx942", "--kernel", "cop*", "--kernel", "fil"
+    done = seatrial("preflight", "kernels.py", *flags, cwd=tmp_path, env=cache)
+    assert done.status == 2 and "unknown kernel 'fil'. Did you mean 'fill'?" in done.err
+
+
+@linux
+def test_a_kernel_that_one_target_alone_launches_can_be_named(tmp_path):
+    flags = "--target", "sm_86", "--target", "gfx942", "--kernel", "copy", "--kernel", "fill"
+    status, records = run(tmp_path, TWO_KERNELS, *flags)
+    assert (status, list(records)) == (0, ["preflight copy[BLOCK=64]", "preflight fill"])
+
+
+@linux
+def test_a_function_that_fails_before_a_named_kernel_is_a_failure_and_no_typo(tmp_path):
+    source = TWO_KERNELS.replace("if torch.version.hip:", "if 1 / 0:")
+    status, records = run(tmp_path, source, "--target", "sm_86", "--kernel", "copy", "--kernel", "fill")
+    assert (status, records["preflight"]["status"]) == (1, "error")
 
 
 @linux

@@ -106,6 +106,9 @@ def _records(request: Request, kind: _Kind, targets: list[Target], compilers: Co
             yield record
             if record.cause == NOT_INSTALLED:
                 return
+    if compilers.launched:
+        # A Triton file's kernels are known from their launches alone, and those may differ from target to target.
+        request.among(sorted(compilers.launched))
 
 
 def run_preflight(

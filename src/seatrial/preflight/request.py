@@ -91,6 +91,8 @@ class Compilers:
     timeout: float | None = None
     seed: int = 0
     working: Callable[[str], None] = lambda activity: None
+    launched: set[str] | None = field(default_factory=set, init=False)
+    """The kernels that a Triton file has launched so far, on any target. None once a failure may have hidden some."""
     _supervisor: "Supervisor | None" = field(default=None, init=False)
     _answers: dict[str, Any] = field(default_factory=dict, init=False)
 

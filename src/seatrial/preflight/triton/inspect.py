@@ -23,6 +23,7 @@ def inspect_triton(request: Request, target: Architecture, compilers: Compilers)
     compilers.close()
     file = compilers.ask("triton.launches:cases", **place)
     if isinstance(file, Record):
+        compilers.launched = None
         yield file
         return
     cases = [case for case in (file["cases"] if chosen is None else chosen) if _wanted(case, request, file["ops"])]
@@ -34,6 +35,8 @@ def inspect_triton(request: Request, target: Architecture, compilers: Compilers)
     for case in cases:
         for name, record in _case(request, compilers, place | {"case": case}).items():
             found = True
+            if not name and record.status.failed:
+                compilers.launched = None
             record.op, record.case = case.partition(":")[0] if ":" in case else None, f"{case} {name}".rstrip()
             record.details |= {"launched_by": case, "compiler": f"Triton {file['version']}"}
             yield record
@@ -59,7 +62,10 @@ def _case(request: Request, compilers: Compilers, place: dict[str, str]) -> dict
         if isinstance(walk, Record):
             return records | {"": walk}
         for name, tuning in walk["launches"].items():
-            if name not in records and request.wants(re.split(r"[\[#]", name)[0]):
+            kernel = re.split(r"[\[#]", name)[0]
+            if compilers.launched is not None:
+                compilers.launched.add(kernel)
+            if name not in records and request.wants(kernel):
                 records[name] = record = compilers.ask("triton.launches:judge", **place, failed=known, name=name)
                 tunings[name] = tuning
                 if record.status in (Status.MISFIT, Status.ERROR):
