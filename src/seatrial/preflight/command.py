@@ -6,7 +6,11 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+import msgspec
+from msgspec.structs import replace
+
 from seatrial.core.errors import UsageError, unknown_name
+from seatrial.core.folders import path_of
 from seatrial.core.profile import Profile, built_in_profiles, load_profile
 from seatrial.core.record import NOT_INSTALLED, Record
 from seatrial.models.gguf_file import is_gguf
@@ -14,7 +18,7 @@ from seatrial.preflight.architecture import Architecture, architectures
 from seatrial.preflight.request import Compilers, Request
 from seatrial.report.fit import FitView
 from seatrial.results.tally import Exit
-from seatrial.runner.recording import Recording
+from seatrial.runner.recording import Recording, checksum
 
 Target = Architecture | Profile | None
 _CASES = ("cases", "suite", "ops", "dtypes", "model", "quant")
@@ -111,6 +115,25 @@ def _records(request: Request, kind: _Kind, targets: list[Target], compilers: Co
         request.among(sorted(compilers.launched))
 
 
+def _versions(request: Request, kind: _Kind, targets: list[Target]) -> dict[str, object]:
+    """Verdicts on a file, model or profile say nothing of an edited one, so a run cannot be resumed with that."""
+    versions: dict[str, object] = {}
+    if (path := path_of(request.subject)).is_file():
+        versions["a file of the time"] = path.stat().st_mtime_ns
+    facts: dict[str, object] = {
+        f"the profile {target.name}": replace(target, sources={}) for target in targets if isinstance(target, Profile)
+    }
+    if kind is _MODEL:
+        from seatrial.preflight.models.inspect import headers_of
+
+        facts[f"the model {request.subject}"] = headers_of(request.subject)
+    elif request.model:
+        facts[f"the model {request.model}"] = request.chosen_cases()
+    for name, value in facts.items():
+        versions[f"{name} at checksum"] = checksum(msgspec.json.encode(value, order="sorted"))
+    return versions
+
+
 def run_preflight(
     request: Request,
     *,
@@ -125,9 +148,7 @@ def run_preflight(
         if value not in (None, ()) and name not in ("subject", "targets", *kind.flags):
             raise UsageError(f"--{_FLAGS.get(name, name).replace('_', '-')} does not apply to {kind.what}.")
     targets, view = _targets(kind, request.targets), FitView(quiet=json)
-    if (path := Path(request.subject)).is_file():
-        # Verdicts on a file say nothing of an edited one, so a run of one cannot be resumed with the other.
-        asked["a file of the time"] = path.stat().st_mtime_ns
+    asked |= _versions(request, kind, targets)
     # A model's few Records are all on the screen, and the page would take a third of its time.
     written: dict[str, Any] = {"out": out, "resume": resume, "json": json, "report": kind is not _MODEL}
     recording = Recording({"command": "preflight"} | asked, view, **written)

@@ -23,6 +23,14 @@ DEFAULT_CONTEXT = 4096
 _contents, _program = lru_cache(1)(read_contents), lru_cache(1)(read_program)
 
 
+def headers_of(model: str) -> str:
+    """All that the verdicts on a model rest on, in whichever of its files. It is read afresh, and kept for them."""
+    _contents.cache_clear()
+    _program.cache_clear()
+    kind = kind_of(model)
+    return repr(_program(path_of(model)).tensors if kind == "pte" else _contents(model, kind))
+
+
 def _footprint(request: Request, profile: Profile) -> Footprint:
     model, quant, backend = request.subject, known_quant(request.quant), request.backend
     kind = kind_of(model)
