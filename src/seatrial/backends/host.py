@@ -6,7 +6,7 @@ import re
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -16,6 +16,11 @@ import psutil
 
 _CPUS = Path("/sys/devices/system/cpu")
 _CGROUP = Path("/sys/fs/cgroup")
+# For cgroup v2 and v1: the files of the limit and of the usage, and the prefix of the statistics that count children.
+_MEMORY_FILES = (
+    ("memory.max", "memory.current", ""),
+    ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "total_"),
+)
 
 
 def _read(path: Path) -> str:
@@ -48,8 +53,17 @@ def cache_bytes() -> int:
 
 def available_bytes() -> int:
     """The memory that a process could still take, within its container's limit."""
-    limits = [_read(_CGROUP / name).strip() for name in ("memory.max", "memory/memory.limit_in_bytes")]
-    return min([psutil.virtual_memory().available, *(int(limit) for limit in limits if limit.isdigit())])
+    return min([psutil.virtual_memory().available, *_container_room_bytes()])
+
+
+def _container_room_bytes() -> Iterator[int]:
+    for limit_file, usage_file, prefix in _MEMORY_FILES:
+        if (limit := _read(_CGROUP / limit_file).strip()).isdigit():
+            usage = int(_read(_CGROUP / usage_file).strip() or 0)
+            statistics = _read((_CGROUP / limit_file).with_name("memory.stat"))
+            # The kernel drops these pages before it kills. `file` and `cache` would count shared memory, which stays.
+            cached = sum(map(int, re.findall(rf"^{prefix}(?:in)?active_file (\d+)$", statistics, re.MULTILINE)))
+            yield max(int(limit) - max(usage - cached, 0), 0)
 
 
 @cache
