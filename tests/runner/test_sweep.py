@@ -3,6 +3,7 @@
 import time
 from types import SimpleNamespace
 
+import pytest
 from driving import PLUGINS, stored
 
 from seatrial.core.profile import built_in_profiles
@@ -21,7 +22,8 @@ def test_each_device_that_is_found_runs_under_its_own_name(tmp_path, monkeypatch
     assert ran == [("faulty:other", "other"), ("faulty:fake", "fake")]
 
 
-def test_a_budget_that_ends_before_the_preflight_skips_it_and_resuming_does_it(tmp_path, monkeypatch):
+@pytest.mark.parametrize("spent", [601, 599.95], ids=["before", "during"])
+def test_a_budget_that_ends_before_or_in_the_preflight_skips_it_and_resuming_does_it(tmp_path, monkeypatch, spent):
     def run(late):
         # Only the sweep's own clock runs late, from its second reading on, so no job is cut.
         readings = iter([time.monotonic(), time.monotonic() + late])
@@ -31,11 +33,11 @@ def test_a_budget_that_ends_before_the_preflight_skips_it_and_resuming_does_it(t
         return run_sweep(asked), [record for record in stored(tmp_path) if record["kind"] == "preflight"]
 
     monkeypatch.setattr(survey, "jobs", lambda supervisors: {})
-    status, cut = run(late=601)
+    status, cut = run(late=spent)
     assert status == 3
     assert [(r["target"], r["status"], r["cause"]) for r in cut] == [
         (name, "skipped", "budget") for name in built_in_profiles()
     ]
     status, done = run(late=0)
     assert status == 0 and "budget" not in {record["cause"] for record in done}
-    assert run(late=601) == (0, done)
+    assert run(late=spent) == (0, done)

@@ -1,5 +1,6 @@
 """The supervisor's side of `preflight native`, and the few Records of it that a default run has."""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -41,13 +42,16 @@ def inspect_native(request: Request, profile: Profile, compilers: Compilers) -> 
             yield record
 
 
-def native_summary(folder: Path | None = None, profiles: list[Profile] | None = None) -> list[Record]:
+def native_summary(
+    folder: Path | None = None, profiles: list[Profile] | None = None, until: float = math.inf
+) -> list[Record]:
     """One `preflight` Record for each family of kernels and profile, by default the built-in ones.
 
     A family is a `misfit` only where one of its kernels has no variant that fits. `folder` is the run's, for the log.
+    If the budget ends first, at `until`, one Record says so for all.
     """
     cases = [*_SUMMARY_CASES, next(iter(DECODER_STEPS))]
-    with Compilers(folder) as compilers:
+    with Compilers(folder, until=until) as compilers:
         profiles = profiles or list(map(load_profile, built_in_profiles()))
         records = as_records(compilers.ask("wgsl.native:families", cases=cases, profiles=profiles))
     for record in records:

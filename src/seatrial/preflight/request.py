@@ -91,6 +91,8 @@ class Compilers:
     timeout: float | None = None
     seed: int = 0
     working: Callable[[str], None] = lambda activity: None
+    until: float = math.inf
+    """The `time.monotonic()` at which the run's budget ends."""
     launched: set[str] | None = field(default_factory=set, init=False)
     """The kernels that a Triton file has launched so far, on any target. None once a failure may have hidden some."""
     _supervisor: "Supervisor | None" = field(default=None, init=False)
@@ -121,7 +123,7 @@ class Compilers:
         if self._supervisor is None:
             # Compilers need no device, so the worker is that of the backend that is always there.
             settings = Settings(seed=self.seed, timeout=self.timeout, hang_allowance_seconds=sys.maxsize)
-            self._supervisor = Supervisor(BackendSpec.parse("numpy"), settings, self.folder)
+            self._supervisor = Supervisor(BackendSpec.parse("numpy"), settings, self.folder, self.until)
         self.working(" ".join(str(arguments.get(name) or "") for name in ("target", "case", "name")).strip())
         (record,) = self._supervisor.run(Job("preflight", options={"step": step, **arguments}))
         record.backend = record.device = None

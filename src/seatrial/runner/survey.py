@@ -1,11 +1,12 @@
 """What the default `run` does beyond its cases: a tiny model, one trace, and a preflight of `native`."""
 
+import time
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
 from seatrial.core.profile import built_in_profiles, load_profile
-from seatrial.core.record import Record
+from seatrial.core.record import BUDGET, Record
 from seatrial.results.folder import Run
 from seatrial.runner.protocol import Job, Settings
 from seatrial.runner.supervisor import Supervisor, out_of_budget
@@ -32,15 +33,16 @@ def jobs(supervisors: Sequence[Supervisor]) -> dict[Supervisor, list[Job]]:
     return extras
 
 
-def preflights(supervisors: Sequence[Supervisor], settings: Settings, run: Run, in_time: bool) -> list[Record]:
+def preflights(supervisors: Sequence[Supervisor], settings: Settings, run: Run, seconds_left: float) -> list[Record]:
     """None unless `native` ran, since they would make a run in which nothing ran look judged."""
     from seatrial.preflight.native import native_summary
 
     if not any(each.spec.name == "native" and each.ready for each in supervisors):
         return []
     profiles = [settings.profile] if settings.profile else list(map(load_profile, built_in_profiles()))
-    if in_time:
-        return native_summary(run.path, profiles)
+    records = native_summary(run.path, profiles, time.monotonic() + seconds_left)
+    if not any(record.cause == BUDGET for record in records):
+        return records
     done = {record.target for record in run.records() if record.kind == "preflight"}
     return [
         replace(out_of_budget("preflight"), backend="native", target=profile.name, device=profile.device)

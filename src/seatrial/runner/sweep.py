@@ -114,8 +114,8 @@ def run_sweep(sweep: Sweep) -> Exit:
         _run_jobs(sweep, workload, lineup, started)
         if sweep.is_survey:
             view.working("preflighting native")
-            supervisors, in_time = [each.supervisor for each in started], time.monotonic() < until
-            for record in survey.preflights(supervisors, sweep.settings, recording.run, in_time):
+            supervisors, seconds_left = [each.supervisor for each in started], until - time.monotonic()
+            for record in survey.preflights(supervisors, sweep.settings, recording.run, seconds_left):
                 lineup.add(record)
         for entry in known.now_passing():
             view.remark(f"Now passes, so its known-failures entry can go: {entry.case} (backend {entry.backend})")
