@@ -8,6 +8,7 @@ from torchao.quantization.quant_primitives import MappingType, choose_qparams_af
 from seatrial import quant
 from seatrial.core.dtypes import NUMPY
 from seatrial.quant import blocks, int4
+from seatrial.quant.tensor import Quantized
 
 F32 = NUMPY["f32"]
 
@@ -19,7 +20,7 @@ def test_8da4w_weight_codes_equal_torchaos(group):
     layer = torch.nn.Linear(1024, 256, bias=False)
     layer.weight.data = torch.from_numpy(weights.copy())
     quantize_(layer, Int8DynamicActivationIntxWeightConfig(torch.int4, PerGroup(group)))
-    ours = quant.quantize(weights, "8da4w", group)
+    ours = int4.quantize_8da4w(weights, group)
     assert np.array_equal(int4.unpack(ours.data).astype(np.int8) - 8, layer.weight.qdata.numpy())
     assert np.array_equal(ours.scales[1:], layer.weight.scale.numpy()[1:])
     assert np.array_equal(quant.dequantize(ours), layer.weight.dequantize().numpy())
@@ -40,11 +41,18 @@ def test_dequantising_equals_the_gguf_packages(name):
     assert np.array_equal(quant.dequantize(weights), theirs)
 
 
+def affine_weights(weights, group_size):
+    groups = weights.reshape(len(weights), -1, group_size)
+    biases, scales = groups.min(axis=-1), np.ptp(groups, axis=-1) / 15
+    codes = np.rint((groups - biases[..., None]) / scales[..., None]).reshape(weights.shape)
+    return Quantized("mlx4", weights.shape, group_size, int4.pack(codes), scales, biases)
+
+
 def test_affine_weights_mean_what_mlx_takes_them_for():
     import mlx.core as mx
 
     original = np.random.default_rng(0).standard_normal((8, 256), np.float32)
-    weights = quant.quantize(original, "mlx4", 64)
+    weights = affine_weights(original, 64)
     parts = map(mx.array, (weights.data.view(np.uint32), weights.scales, weights.biases))
     assert np.allclose(quant.dequantize(weights), np.array(mx.dequantize(*parts, group_size=64, bits=4)), atol=1e-6)
     assert np.abs(quant.dequantize(weights) - original).max() <= weights.scales.max() * 0.501

@@ -1,4 +1,4 @@
-"""Weight formats: quantise, make at random, and dequantise."""
+"""Weight formats: their sizes, random weights in them, and dequantising."""
 
 import math
 
@@ -21,11 +21,6 @@ def array_bytes(shape: tuple[int, ...], format: str, group_size: int, itemsize: 
     if format in blocks.LAYOUTS:
         return [groups * blocks.LAYOUTS[format].fields.itemsize]
     return [count // 2, groups * 4] if format == "8da4w" else [count // 2, groups * itemsize, groups * itemsize]
-
-
-def quantize(weights: np.ndarray, format: str = "8da4w", group_size: int = 32) -> Quantized:
-    """Quantises to 8da4w or mlx4. GGUF's formats come from files, or from `random_weights`."""
-    return {"8da4w": int4.quantize_8da4w, "mlx4": int4.quantize_affine}[format](weights, group_size)
 
 
 def dequantize(weights: Quantized) -> np.ndarray:

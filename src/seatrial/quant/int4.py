@@ -30,15 +30,6 @@ def quantize_8da4w(weights: np.ndarray, group_size: int) -> Quantized:
     return Quantized("8da4w", weights.shape, group_size, pack(codes.reshape(weights.shape) + 8), scales)
 
 
-def quantize_affine(weights: np.ndarray, group_size: int) -> Quantized:
-    groups = _grouped(weights, group_size)
-    biases = groups.min(axis=-1).astype(weights.dtype)
-    scales = np.maximum(np.ptp(groups, axis=-1) / 15, 1e-7).astype(weights.dtype)
-    steps = (groups - biases.astype(np.float32)[..., None]) / scales.astype(np.float32)[..., None]
-    codes = np.clip(np.rint(steps), 0, 15).reshape(weights.shape)
-    return Quantized("mlx4", weights.shape, group_size, pack(codes), scales, biases)
-
-
 def activation_range(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each token's lower end and scale, in float32."""
     x = x.astype(np.float32)

@@ -15,6 +15,7 @@ from seatrial.backends.native.tensor import Tensor
 from seatrial.backends.native.weights import Weights
 from seatrial.core.errors import UsageError
 from seatrial.core.profile import built_in_profiles, load_profile
+from seatrial.quant import int4
 
 MIB = 1 << 20
 
@@ -110,7 +111,7 @@ def test_the_main_kernels_pass_under_a_built_in_profile(start, name):
 
 def test_8da4w_scales_are_narrowed_only_where_nothing_is_lost(rig):
     gpu, rng = rig.backend.gpu, np.random.default_rng(0)
-    source = quant.quantize(rng.standard_normal((9, 64), np.float32))
+    source = int4.quantize_8da4w(rng.standard_normal((9, 64), np.float32), 32)
     w = Weights.upload(gpu, source)
     x, y = Tensor.upload(gpu, np.eye(64, dtype=np.float32)), Tensor.zeros(gpu, (64, 9), "f32")
     submit(gpu, rig.backend.library.choose(Linear(x, w, y)).dispatches)
