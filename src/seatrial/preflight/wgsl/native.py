@@ -22,6 +22,7 @@ from seatrial.core.case import Case
 from seatrial.core.profile import Profile, load_profile
 from seatrial.core.record import Record, Status
 from seatrial.core.units import plural
+from seatrial.models.checkpoints import Seeded
 from seatrial.models.model import open_model
 from seatrial.ops import get_op, operands, parse_case
 from seatrial.preflight.native import DECODER_STEPS
@@ -85,8 +86,15 @@ def judge_variant(variant: Variant, profile: Profile) -> Record:
 
 def _decoder_kernels(case: Case, device: Capabilities) -> list[Kernel]:
     """A step of a whole model fuses what the ops do apart, and so binds more buffers than any of them."""
+    llama, qwen3 = (_step_kernels(case["tokens"], device, qk_norm) for qk_norm in (False, True))
+    # Head norms keep RoPE and the cache's write out of the product, in a kernel that Llama may never run.
+    return llama + [kernel for kernel in qwen3 if type(kernel) not in set(map(type, llama))]
+
+
+def _step_kernels(tokens: int, device: Capabilities, qk_norm: bool) -> list[Kernel]:
     model, kernels = open_model("tiny", "8da4w"), []
-    model = dataclasses.replace(model, architecture=dataclasses.replace(model.architecture, layers=1))
+    shape = dataclasses.replace(model.architecture, layers=1, qk_norm=qk_norm)
+    model = dataclasses.replace(model, architecture=shape, checkpoint=Seeded(shape, "f32", 0))
 
     def choose(kernel: Kernel) -> Choice:
         kernels.append(kernel)
@@ -95,7 +103,7 @@ def _decoder_kernels(case: Case, device: Capabilities) -> list[Kernel]:
     gpu: Any = _Nothing()
     gpu.capabilities = device
     library: Any = SimpleNamespace(gpu=gpu, choose=choose)
-    Decoder(library, model, _DECODER_CONTEXT).step(case["tokens"], _DECODER_CONTEXT)
+    Decoder(library, model, _DECODER_CONTEXT).step(tokens, _DECODER_CONTEXT)
     return kernels
 
 
