@@ -98,6 +98,13 @@ def test_a_model_that_fits_runs_where_there_is_no_room_to_test_compiled_in_sizes
     assert "no room" in details["set_aside"]["decode qkv"][fixed]
 
 
+def test_a_model_that_fills_the_working_set_runs_though_its_kernels_have_yet_to_be_tested(start, rig):
+    needed = passes(llm(rig, "tiny", "f32", context=729)).metrics["peak_device_bytes"]
+    passes(llm(start(limits={"working_set_bytes": needed}), "tiny", "f32", context=729))
+    refused = llm(start(limits={"working_set_bytes": needed - 1}), "tiny", "f32", context=729)
+    assert (refused.status, refused.metrics["required_bytes"]) == ("skipped", needed)
+
+
 def test_queueing_ahead_changes_no_token(start, rig):
     waiting, ahead = (passes(llm(each, "tiny", "8da4w", tokens="20")) for each in (start(ahead="off"), rig))
     assert waiting.text == ahead.text and len(set(ahead.text.split())) > 5

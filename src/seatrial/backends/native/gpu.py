@@ -1,7 +1,8 @@
 """An open device: its memory, its pipelines and its queue."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -112,6 +113,7 @@ class Gpu:
             required_limits={theirs: self.capabilities.limits[name] for name, theirs in WGPU_LIMITS.items()},
         )
         self.held_bytes = 0
+        self._checks_room = True
         self.recorder: Callable[[Any, Any], None] | None = None
         """While tracing, it records each list of dispatches in place of `record_pass`."""
         self._pipelines: dict[Shader, Pipeline] = {}
@@ -127,8 +129,17 @@ class Gpu:
 
     def require_room(self, size_bytes: int, what: str) -> None:
         limit = self.capabilities.limits.get("working_set_bytes")
-        if limit is not None and self.held_bytes + size_bytes > limit:
+        if self._checks_room and limit is not None and self.held_bytes + size_bytes > limit:
             raise TooLarge(f"the working set with {what}", self.held_bytes + size_bytes, limit, "out_of_memory")
+
+    @contextmanager
+    def beyond_working_set(self) -> Iterator[None]:
+        """For a few small buffers that are soon freed, and are no part of what is being run."""
+        self._checks_room = False
+        try:
+            yield
+        finally:
+            self._checks_room = True
 
     def write(self, buffer: Buffer, data: np.ndarray, offset: int = 0) -> None:
         raw = _bytes_of(data)

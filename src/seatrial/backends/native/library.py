@@ -95,8 +95,9 @@ class Library:
     def _fault(self, kernel: Kernel, variant: Variant) -> str | None:
         if fault := self._load_fault(variant.shaders):
             return fault
-        sample, expected = kernel.sample(Sampler(self.gpu))
-        submit(self.gpu, sample.dispatches(self.gpu, variant))
+        with self.gpu.beyond_working_set():
+            sample, expected = kernel.sample(Sampler(self.gpu))
+            submit(self.gpu, sample.dispatches(self.gpu, variant))
         return self._any_mismatch(expected, roundings=1)
 
     def _any_mismatch(self, expected: dict[Tensor, np.ndarray], roundings: int) -> str | None:
