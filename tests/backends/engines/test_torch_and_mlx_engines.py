@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from engine_runs import compiled_llm, llm, logits_around_generating
+from small_models import CONFIGS, write_folder
 
 from seatrial.core.errors import UsageError
 
@@ -48,6 +49,13 @@ def test_a_mistyped_option_is_bad_usage(apart, models, name, option):
 def test_torch_says_when_it_only_simulates(apart, models, quant, simulated):
     details = apart(llm, "torch", "cpu", models["llama"], quant).details
     assert (details["simulated"], "simulated" in details["arithmetic"]) == (simulated, simulated)
+
+
+@pytest.mark.parametrize(("family", "status"), [("llama", "unsupported"), ("qwen3", "pass")])
+def test_heads_that_do_not_divide_the_width_are_no_failure_of_torch(apart, tmp_path, family, status):
+    folder = write_folder(tmp_path, CONFIGS[family] | {"hidden_size": 128, "head_dim": 32})
+    record = apart(llm, "torch", "cpu", folder, "f32")
+    assert record.status == status, record.message
 
 
 def test_torch_compiles_one_step_once_for_every_position_and_reset(apart, models):

@@ -22,6 +22,9 @@ def open_engine(backend: "TorchBackend", model: Model, context_tokens: int) -> E
     if (compiles := options.get("compile", "off")) not in ("off", "on"):
         raise unknown_name("value of torch's option compile", compiles, ("off", "on"))
     require_formats(model, "PyTorch")
+    if (shape := model.architecture).family == "llama" and shape.width % shape.heads:
+        sizes = f"this one has {shape.heads} heads and a width of {shape.width}"
+        raise Unsupported(f"transformers takes a Llama only if its heads divide its width, and {sizes}")
     if (dtype := options.get("activations", _ACTIVATIONS.get(model.formats[0], model.formats[0]))) not in FLOATS:
         raise unknown_name("value of torch's option activations", dtype, FLOATS)
     for package in ("transformers", "torchao") if set(model.formats) - set(FLOATS) else ("transformers",):
