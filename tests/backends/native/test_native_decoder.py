@@ -59,6 +59,24 @@ def test_the_variants_that_a_gpu_chooses_are_right_in_a_model(rig, monkeypatch, 
         assert record.metrics["step_dispatches"] == 2 * 5 + 3
 
 
+def test_it_describes_the_steps_that_generated_and_not_those_of_a_longer_text(rig, monkeypatch):
+    gpu = rig.backend.gpu
+    monkeypatch.setattr(gpu, "capabilities", replace(gpu.capabilities, software=False))
+    engine = rig.backend.engine(open_model("tiny", "8da4w"), 1024)
+    engine.load()
+
+    def described():
+        return engine.details["variants"]["decode attention"], engine.metrics["step_dispatches"]
+
+    for _ in range(520):
+        engine.feed([1])
+    long = described()
+    engine.reset()
+    list(engine.generate(1, 3))
+    engine.close()
+    assert long[0] != WHOLE_DECODE.name and described() == (WHOLE_DECODE.name, long[1] - 2)
+
+
 def test_compiled_in_sizes_and_tuning_between_steps_leave_it_right(start, tmp_path, monkeypatch):
     rig = start(tune="on")
     gpu = rig.backend.gpu

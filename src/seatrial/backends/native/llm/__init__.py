@@ -10,7 +10,7 @@ import numpy as np
 from seatrial.backends.engine import Engine
 from seatrial.backends.native.dispatch import Dispatch, record_pass, submit
 from seatrial.backends.native.families.attention import LARGEST_HEAD
-from seatrial.backends.native.library import Library
+from seatrial.backends.native.library import Choice, Library
 from seatrial.backends.native.llm.decoder import Decoder, Step
 from seatrial.backends.native.llm.readback import Readback, drain
 from seatrial.backends.native.llm.weights import require_kernels
@@ -44,6 +44,7 @@ class NativeEngine(Engine):
         self._library, self._gpu, self._model = library, library.gpu, model
         self._context, self._ahead = context_tokens, ahead
         self._steps: dict[tuple[int, int], Step] = {}
+        self._choices: dict[str, Choice] = {}
         self._readbacks: list[Readback] = []
         self._translator = ThreadPoolExecutor(1)
         self._length = self._held_before = self._peak_bytes = 0
@@ -68,12 +69,15 @@ class NativeEngine(Engine):
                 del self._steps[next(iter(self._steps))]
             self._steps[key] = step = self._decoder.step(*key)
             self._peak_bytes = max(self._peak_bytes, self._gpu.held_bytes - self._held_before)
-            choices = self._decoder.choices
-            self.details["variants"] = {role: choice.variant for role, choice in choices.items()}
-            self.details["set_aside"] = {role: c.set_aside for role, c in choices.items() if c.set_aside}
-            if tokens == 1:
-                self.metrics["step_dispatches"] = len(step.whole)
+            self._describe(step, tokens)
         return self._steps[key]
+
+    def _describe(self, step: Step, tokens: int) -> None:
+        self._choices |= step.choices
+        self.details["variants"] = {role: choice.variant for role, choice in self._choices.items()}
+        self.details["set_aside"] = {role: c.set_aside for role, c in self._choices.items() if c.set_aside}
+        if tokens == 1:
+            self.metrics["step_dispatches"] = len(step.whole)
 
     def _encode(self, dispatches: list[Dispatch], position: int, readback: Readback) -> Any:
         buffers, encoder = self._decoder.buffers, self._gpu.device.create_command_encoder()
@@ -135,6 +139,9 @@ class NativeEngine(Engine):
             record(index + 2)
             if not self._ahead or index == count - 1:
                 yield readback(index).read()
+        if count:
+            # The step that was planned last may be one for a longer cache than these tokens had.
+            self._describe(self._step(1, self._length - 1), 1)
 
     def logits(self) -> np.ndarray:
         return self._decoder.tensor("logits", self._model.architecture.vocabulary).download(self._gpu)
@@ -153,5 +160,6 @@ class NativeEngine(Engine):
         drain(self._readbacks)
         self._translator.shutdown()
         self._steps.clear()
+        self._choices.clear()
         vars(self).pop("_decoder", None)
         self._gpu.wait()

@@ -37,6 +37,8 @@ class Step:
     """The embedding goes with the first."""
     pick: list[Dispatch]
     """From the last token's state to its logits and the likeliest next token."""
+    choices: dict[str, Choice]
+    """By role, as in `decode qkv` or `prefill qkv`."""
 
     @cached_property
     def whole(self) -> list[Dispatch]:
@@ -60,8 +62,6 @@ class Decoder:
         cache = (1, shape.kv_heads, context, shape.head_dim)
         self._caches = [[Tensor.zeros(gpu, cache, "f16") for _ in "kv"] for _ in range(shape.layers)]
         self.weights = ModelWeights.upload(gpu, model, sum(needs.weights.values()))
-        self.choices: dict[str, Choice] = {}
-        """The latest for each role, in decoding and in a prompt."""
 
     def tensor(self, name: str, *shape: int, dtype: str = "f32") -> Tensor:
         """The start of a buffer, which has room for a whole chunk of tokens."""
@@ -74,13 +74,15 @@ class Decoder:
         which no step has reached. So it is safe between steps.
         """
         self._library.gpu.write(self.buffers["position"], np.array([keys - tokens], np.uint32))
-        layers = [self._dispatches(self._layer(layer, tokens, keys), tokens) for layer in range(self._shape.layers)]
-        return Step(layers, self._dispatches(self._pick(tokens), tokens))
+        choices: dict[str, Choice] = {}
+        parts = [*(self._layer(layer, tokens, keys) for layer in range(self._shape.layers)), self._pick(tokens)]
+        *layers, pick = (self._dispatches(kernels, tokens, choices) for kernels in parts)
+        return Step(layers, pick, choices)
 
-    def _dispatches(self, kernels: Labelled, tokens: int) -> list[Dispatch]:
+    def _dispatches(self, kernels: Labelled, tokens: int, choices: dict[str, Choice]) -> list[Dispatch]:
         dispatches = []
         for label, kernel in kernels:
-            self.choices[f"{'decode' if tokens == 1 else 'prefill'} {label}"] = choice = self._library.choose(kernel)
+            choices[f"{'decode' if tokens == 1 else 'prefill'} {label}"] = choice = self._library.choose(kernel)
             for dispatch in choice.dispatches:
                 dispatch.label = label
                 dispatches.append(dispatch)
