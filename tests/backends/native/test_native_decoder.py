@@ -59,6 +59,24 @@ def test_the_variants_that_a_gpu_chooses_are_right_in_a_model(rig, monkeypatch, 
         assert record.metrics["step_dispatches"] == 2 * 5 + 3
 
 
+def test_it_describes_the_steps_that_generated_and_not_those_of_a_longer_text(rig, monkeypatch):
+    gpu = rig.backend.gpu
+    monkeypatch.setattr(gpu, "capabilities", replace(gpu.capabilities, software=False))
+    engine = rig.backend.engine(open_model("tiny", "8da4w"), 1024)
+    engine.load()
+
+    def described():
+        return engine.details["variants"]["decode attention"], engine.metrics["step_dispatches"]
+
+    for _ in range(520):
+        engine.feed([1])
+    long = described()
+    engine.reset()
+    list(engine.generate(1, 3))
+    engine.close()
+    assert long[0] != WHOLE_DECODE.name and described() == (WHOLE_DECODE.name, long[1] - 2)
+
+
 def test_compiled_in_sizes_and_tuning_between_steps_leave_it_right(start, tmp_path, monkeypatch):
     rig = start(tune="on")
     gpu = rig.backend.gpu
@@ -96,6 +114,13 @@ def test_a_model_that_fits_runs_where_there_is_no_room_to_test_compiled_in_sizes
     details = passes(llm(rig, folder, "8da4w", context=1024)).details
     fixed = f"{details['variants']['decode qkv']} with fixed sizes"
     assert "no room" in details["set_aside"]["decode qkv"][fixed]
+
+
+def test_a_model_that_fills_the_working_set_runs_though_its_kernels_have_yet_to_be_tested(start, rig):
+    needed = passes(llm(rig, "tiny", "f32", context=729)).metrics["peak_device_bytes"]
+    passes(llm(start(limits={"working_set_bytes": needed}), "tiny", "f32", context=729))
+    refused = llm(start(limits={"working_set_bytes": needed - 1}), "tiny", "f32", context=729)
+    assert (refused.status, refused.metrics["required_bytes"]) == ("skipped", needed)
 
 
 def test_queueing_ahead_changes_no_token(start, rig):
