@@ -77,6 +77,14 @@ def test_the_prediction_for_native_is_what_it_then_holds():
     engine.feed([1])
     predicted = judged("tiny", quant="8da4w", context=700)["working_set"].metrics["device_bytes"]
     assert predicted == pytest.approx(engine.device_bytes(), rel=0.01)
+    assert predicted >= engine.device_bytes()
+
+
+def test_a_model_that_natives_decoder_refuses_gets_no_verdict_for_it(tmp_path):
+    folder = write_folder(tmp_path / "odd", CONFIGS["qwen3"] | {"head_dim": 20})
+    with pytest.raises(UsageError, match="heads in multiples of 8, and this one has 20"):
+        judged(folder, backend="native")
+    assert judged(folder)["working_set"].backend == "ggml"
 
 
 def test_a_tensor_over_the_buffer_limit_is_a_misfit_unless_native_splits_it(tmp_path):

@@ -1,10 +1,11 @@
-"""The buffers of `native`'s decoder, from a model's shape alone. It touches no device, so `preflight` can use it."""
+"""What `native`'s decoder needs, from a model's shape alone. It touches no device, so `preflight` can use it."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from seatrial.models.architecture import Architecture
+from seatrial.core.errors import Unsupported
+from seatrial.models.architecture import Architecture, layer_tensor
 
 PROMPT_CHUNK = 512
 """The most tokens that go through the layers at once."""
@@ -28,6 +29,20 @@ class Footprint:
     @property
     def total_bytes(self) -> int:
         return sum(sum(group.values()) for group in (self.weights, self.cache, self.compute))
+
+
+def require_kernels(shape: Architecture, format_of: Callable[[str], str]) -> None:
+    formats, advice = (
+        {format_of(name) for name, size in shape.shapes().items() if len(size) == 2},
+        "--quant converts it",
+    )
+    if lacking := sorted(formats - WEIGHT_BITS.keys()):
+        raise Unsupported(f"native has no kernel for {' or '.join(lacking)} weights; {advice}")
+    if shape.head_dim % 8:
+        raise Unsupported(f"native's decoder takes heads in multiples of 8, and this one has {shape.head_dim}")
+    for layer in range(shape.layers):
+        if len({format_of(layer_tensor(layer, f"mlp.{name}_proj")) for name in ("gate", "up")}) > 1:
+            raise Unsupported(f"layer {layer} has its gate and up matrices in different formats; {advice}")
 
 
 def compute_buffers(shape: Architecture, context: int, chunk: int, int8: bool) -> dict[str, int]:

@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping
 
-from seatrial.backends.native.footprint import WEIGHT_BITS, footprint
-from seatrial.core.errors import UsageError
+from seatrial.backends.native.footprint import WEIGHT_BITS, footprint, require_kernels
+from seatrial.core.dtypes import FLOATS
+from seatrial.core.errors import Unsupported, UsageError
 from seatrial.core.storage import GUARD_BYTES
 from seatrial.models.architecture import EMBEDDING, OUTPUT, architecture_of
 from seatrial.models.checkpoints import gguf_name
@@ -33,6 +34,10 @@ def on_native(contents: Contents, model: str, quant: str | None, buffer_bytes: i
             raise UsageError(
                 f"native has no kernel for {tensor}" + (f" as {quant}." if quant else "; --quant converts it.")
             )
+    try:
+        require_kernels(shape, lambda name: tensors[name].dtype)
+    except Unsupported as error:
+        raise UsageError(f"{error}.") from error
     limit = min(buffer_bytes or _ADDRESSABLE_BYTES, _ADDRESSABLE_BYTES)
 
     def at(context: int) -> Working:
@@ -40,10 +45,12 @@ def on_native(contents: Contents, model: str, quant: str | None, buffer_bytes: i
         return Working(_pool(found.cache), _pool(found.compute))
 
     weights = footprint(shape, lambda name: tensors[name].dtype, 1).weights
+    # Scales have a buffer of their own. Matrices that the decoder joins share their guards, so this errs high.
+    scale_guard_bytes = GUARD_BYTES * sum(tensor.dtype not in FLOATS for tensor in tensors.values())
     return Footprint(
         backend="native",
         tensors=[tensor._replace(size_bytes=weights[name]) for name, tensor in tensors.items()],
-        weight_bytes=_pool(weights).total_bytes,
+        weight_bytes=_pool(weights).total_bytes + scale_guard_bytes,
         at=at,
         splits_weights=True,
         widens=True,

@@ -86,14 +86,14 @@ def judge_variant(variant: Variant, profile: Profile) -> Record:
 
 def _decoder_kernels(case: Case, device: Capabilities) -> list[Kernel]:
     """A step of a whole model fuses what the ops do apart, and so binds more buffers than any of them."""
-    llama, qwen3 = (_step_kernels(case["tokens"], device, qk_norm) for qk_norm in (False, True))
+    llama, qwen3 = (_step_kernels(case["tokens"], device, family) for family in ("llama", "qwen3"))
     # Head norms keep RoPE and the cache's write out of the product, in a kernel that Llama may never run.
     return llama + [kernel for kernel in qwen3 if type(kernel) not in set(map(type, llama))]
 
 
-def _step_kernels(tokens: int, device: Capabilities, qk_norm: bool) -> list[Kernel]:
+def _step_kernels(tokens: int, device: Capabilities, family: str) -> list[Kernel]:
     model, kernels = open_model("tiny", "8da4w"), []
-    shape = dataclasses.replace(model.architecture, layers=1, qk_norm=qk_norm)
+    shape = dataclasses.replace(model.architecture, layers=1, family=family)
     model = dataclasses.replace(model, architecture=shape, checkpoint=Seeded(shape, "f32", 0))
 
     def choose(kernel: Kernel) -> Choice:

@@ -6,26 +6,13 @@ from itertools import groupby
 
 import numpy as np
 
-from seatrial.backends.native.footprint import WEIGHT_BITS
 from seatrial.backends.native.gpu import Arena, Gpu
-from seatrial.backends.native.tensor import OCT, Tensor
+from seatrial.backends.native.tensor import Tensor
 from seatrial.backends.native.weights import Weights
-from seatrial.core.errors import Unsupported
 from seatrial.models.architecture import EMBEDDING, FINAL_NORM, layer_tensor
 from seatrial.models.checkpoints import Weight
 from seatrial.models.model import Model, floats
 from seatrial.quant.tensor import Quantized
-
-
-def require_kernels(model: Model) -> None:
-    shape, advice = model.architecture, "--quant converts it"
-    if lacking := [format for format in model.formats if format not in WEIGHT_BITS]:
-        raise Unsupported(f"native has no kernel for {' or '.join(lacking)} weights; {advice}")
-    if shape.head_dim % OCT:
-        raise Unsupported(f"native's decoder takes heads in multiples of {OCT}, and this one has {shape.head_dim}")
-    for layer in range(shape.layers):
-        if len({model.format(layer_tensor(layer, f"mlp.{name}_proj")) for name in ("gate", "up")}) > 1:
-            raise Unsupported(f"layer {layer} has its gate and up matrices in different formats; {advice}")
 
 
 def _joined(parts: Sequence[Weight], alternate: bool = False) -> Weight:
