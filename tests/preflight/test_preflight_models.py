@@ -84,7 +84,7 @@ def test_a_model_that_natives_decoder_refuses_gets_no_verdict_for_it(tmp_path):
     folder = write_folder(tmp_path / "odd", CONFIGS["qwen3"] | {"head_dim": 20})
     with pytest.raises(UsageError, match="heads in multiples of 8, and this one has 20"):
         judged(folder, backend="native")
-    assert judged(folder)["working_set"].backend == "ggml"
+    assert judged(folder)["working_set"].backend is None
 
 
 def test_a_tensor_over_the_buffer_limit_is_a_misfit_unless_native_splits_it(tmp_path):
