@@ -27,7 +27,7 @@ SEATRIAL = [sys.executable, "-m", "seatrial"]
 Figure = tuple[str, float, float, str]
 
 
-def watched(*arguments: str) -> tuple[float, float, float]:
+def watched(*arguments: str, may_find_faults: bool = False) -> tuple[float, float, float]:
     """Seconds, and the peak MB of the supervisor and of its largest worker."""
     own = worker = 0
     with tempfile.TemporaryDirectory() as folder:
@@ -38,7 +38,9 @@ def watched(*arguments: str) -> tuple[float, float, float]:
                 own = max(own, process.memory_info().rss)
                 worker = max([worker, *(child.memory_info().rss for child in process.children())])
             time.sleep(0.05)
-        if process.returncode:
+        if process.returncode == 1 and may_find_faults:
+            print("It found faults, as it does in MLX. A backend that fails early makes the run shorter.")
+        elif process.returncode:
             sys.exit(f"seatrial {' '.join(arguments)} exited with {process.returncode}")
         return time.perf_counter() - start, own / 1e6, worker / 1e6
 
@@ -81,7 +83,7 @@ def quick() -> list[Figure]:
 
 
 def default_run() -> list[Figure]:
-    return [("default run", watched("run")[0], 90, "s")]
+    return [("default run", watched("run", may_find_faults=True)[0], 90, "s")]
 
 
 MEASURES = {"help": help_time, "supervision": supervision, "memory": memory, "quick": quick, "run": default_run}
