@@ -80,9 +80,12 @@ def test_the_prediction_for_native_is_what_it_then_holds():
     assert predicted >= engine.device_bytes()
 
 
-def test_a_model_that_natives_decoder_refuses_gets_no_verdict_for_it(tmp_path):
-    folder = write_folder(tmp_path / "odd", CONFIGS["qwen3"] | {"head_dim": 20})
-    with pytest.raises(UsageError, match="heads in multiples of 8, and this one has 20"):
+@pytest.mark.parametrize(
+    ("head", "reason"), [(20, "heads in multiples of 8, and this one has 20"), (520, "heads of up to 512")]
+)
+def test_a_model_that_natives_decoder_refuses_gets_no_verdict_for_it(tmp_path, head, reason):
+    folder = write_folder(tmp_path / "odd", CONFIGS["qwen3"] | {"head_dim": head})
+    with pytest.raises(UsageError, match=reason):
         judged(folder, backend="native")
     assert judged(folder)["working_set"].backend is None
 

@@ -11,7 +11,7 @@ from seatrial.backends.base import Backend, Call, Context, Device, Feature, Task
 from seatrial.backends.native.adapters import adapters, find_adapter, is_software
 from seatrial.backends.native.calls import CaseCall, CopyCall
 from seatrial.backends.native.capabilities import OPTIONAL_FEATURES, WGPU_LIMITS
-from seatrial.backends.native.families.attention import LARGEST_HEAD
+from seatrial.backends.native.footprint import LARGEST_HEAD
 from seatrial.backends.native.library import Library
 from seatrial.backends.native.operations import OPERATIONS, VARIANT_NAMES, WEIGHT_ARGUMENTS
 from seatrial.backends.native.probes import Prober, open_gpu

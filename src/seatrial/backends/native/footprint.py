@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from seatrial.core.errors import Unsupported
 from seatrial.models.architecture import Architecture, layer_tensor
 
+LARGEST_HEAD = 512
 PROMPT_CHUNK = 512
 """The most tokens that go through the layers at once."""
 ATTENTION_PARTS = 4096
@@ -32,14 +33,14 @@ class Footprint:
 
 
 def require_kernels(shape: Architecture, format_of: Callable[[str], str]) -> None:
-    formats, advice = (
-        {format_of(name) for name, size in shape.shapes().items() if len(size) == 2},
-        "--quant converts it",
-    )
+    advice = "--quant converts it"
+    formats = {format_of(name) for name, size in shape.shapes().items() if len(size) == 2}
     if lacking := sorted(formats - WEIGHT_BITS.keys()):
         raise Unsupported(f"native has no kernel for {' or '.join(lacking)} weights; {advice}")
     if shape.head_dim % 8:
         raise Unsupported(f"native's decoder takes heads in multiples of 8, and this one has {shape.head_dim}")
+    if shape.head_dim > LARGEST_HEAD:
+        raise Unsupported(f"native's attention takes heads of up to {LARGEST_HEAD}")
     for layer in range(shape.layers):
         if len({format_of(layer_tensor(layer, f"mlp.{name}_proj")) for name in ("gate", "up")}) > 1:
             raise Unsupported(f"layer {layer} has its gate and up matrices in different formats; {advice}")

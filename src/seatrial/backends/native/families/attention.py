@@ -14,8 +14,6 @@ from seatrial.backends.native.kernel import LARGEST_TWIN, Kernel, Sample, Sample
 from seatrial.backends.native.shader import ceil_div, power_of_two
 from seatrial.backends.native.tensor import OCT, Tensor
 
-LARGEST_HEAD = 512
-
 
 class Tiling(NamedTuple):
     """`octs` is a lane's share of the head, so a larger head takes more lanes and no more registers."""

@@ -9,13 +9,12 @@ import numpy as np
 
 from seatrial.backends.engine import Engine
 from seatrial.backends.native.dispatch import Dispatch, record_pass, submit
-from seatrial.backends.native.families.attention import LARGEST_HEAD
 from seatrial.backends.native.footprint import require_kernels
 from seatrial.backends.native.library import Choice, Library
 from seatrial.backends.native.llm.decoder import Decoder, Step
 from seatrial.backends.native.llm.readback import Readback, drain
 from seatrial.backends.native.shader import power_of_two
-from seatrial.core.errors import Unsupported, unknown_name
+from seatrial.core.errors import unknown_name
 from seatrial.core.numerics import Numerics
 from seatrial.models.model import Model
 
@@ -29,8 +28,6 @@ _MOST_STEPS = 64
 
 def open_engine(backend: "NativeBackend", model: Model, context_tokens: int) -> Engine:
     require_kernels(model.architecture, model.format)
-    if model.architecture.head_dim > LARGEST_HEAD:
-        raise Unsupported(f"native's attention takes heads of up to {LARGEST_HEAD}")
     if (ahead := backend.context.options.get("ahead", "on")) not in ("on", "off"):
         raise unknown_name("value of ahead", ahead, ("on", "off"))
     return NativeEngine(backend.library, model, context_tokens, ahead == "on")
