@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
+from importlib.util import find_spec
 from statistics import median
 
 import psutil
@@ -83,7 +84,7 @@ def quick() -> list[Figure]:
 
 
 def default_run() -> list[Figure]:
-    return [("default run", watched("run", may_find_faults=True)[0], 90, "s")]
+    return [("default run", watched("run", may_find_faults=find_spec("mlx") is not None)[0], 90, "s")]
 
 
 MEASURES = {"help": help_time, "supervision": supervision, "memory": memory, "quick": quick, "run": default_run}
