@@ -41,9 +41,8 @@ class _Trained(Tokenizer):
     def encode(self, text: str) -> list[int]:
         try:
             ids = self._inner.encode(text.encode(errors="replace").decode()).ids
-        except (
-            Exception
-        ) as error:  # A plain one, as for a word that the vocabulary lacks with no token for the unknown.
+        except Exception as error:
+            # A plain one, as for a word that the vocabulary lacks with no token for the unknown.
             raise UsageError(f"the tokenizer cannot encode the text: {str(error)[:200].rstrip('.')}.") from error
         return [*self._first, *map(int, ids)]
 
